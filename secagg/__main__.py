@@ -1,0 +1,3 @@
+from secagg.cli.main import main
+
+raise SystemExit(main())

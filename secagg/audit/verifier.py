@@ -1,0 +1,196 @@
+"""Checking the server's ledger, with nothing trusted but the manifest's hash.
+
+1. Every entry follows the one before, and is signed by the manifest's server.
+2. The manifest in the ledger has the given hash, and is valid.
+3. Rounds are in order and in range, use the manifest's mechanism, and pass the model along.
+4. Every reply is signed by a member, for that round, group and model. Nobody replies twice.
+5. Every receipt is signed by a key holder, for exactly a group's replies. An opened group has
+   enough receipts, and a size within bounds.
+6. The ledger closes on the last round's model.
+
+Epsilon is then worked out from the mechanism and the replies. It is never read from the ledger.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from secagg.audit.chain import Chain, blaming
+from secagg.errors import VerificationError
+from secagg.ledger import membership
+from secagg.ledger.entries import Aggregated, Closed, Event, GroupRecord, Joined, Started
+from secagg.privacy.accounting import Collusion, finite_or_none
+from secagg.protocol import messages
+from secagg.protocol.manifest import Run
+from secagg.protocol.messages import Header
+
+
+@dataclass(frozen=True)
+class RoundFacts:
+    number: int
+    replies: int
+    # The most rounds that any one client has answered so far.
+    most_answered: int
+    outcomes: Counter[str]
+    # The group, and why it was not used.
+    problems: list[tuple[int, str]]
+
+
+@dataclass
+class Audit:
+    """What a ledger has been shown to say."""
+
+    run: Run
+    model: str
+    head: str = ""
+    closed: bool = False
+    rounds: list[RoundFacts] = field(default_factory=list)
+    answered: Counter[str] = field(default_factory=Counter)
+
+    def spent(self, rounds: int, collusion: Collusion = "stated") -> float:
+        terms = self.run.manifest.terms
+        return terms.mechanism.epsilon(rounds, terms.delta, collusion)
+
+    def figures(self) -> dict[str, Any]:
+        manifest, terms = self.run.manifest, self.run.manifest.terms
+        return {
+            "manifest": self.run.hash,
+            "head": self.head,
+            "model": self.model,
+            "clients": len(manifest.members),
+            "rounds": len(self.rounds),
+            "unit": manifest.level,
+            "epsilon": finite_or_none(terms.epsilon("stated")),
+            "epsilon_if_all_collude": finite_or_none(terms.epsilon("all")),
+            "delta": terms.delta,
+            "colluders": terms.colluders,
+            "noise_multiplier": terms.noise_multiplier,
+            "groups": terms.groups,
+            "groups_not_used": sum(len(facts.problems) for facts in self.rounds),
+            "notices": list(manifest.notices),
+            "spent": {
+                name: {
+                    "rounds": self.answered[name],
+                    "epsilon": finite_or_none(self.spent(self.answered[name])),
+                    "epsilon_if_all_collude": finite_or_none(
+                        self.spent(self.answered[name], "all")
+                    ),
+                }
+                for name in manifest.member_named
+            },
+        }
+
+
+def verify(lines: Iterable[bytes], manifest_hash: str) -> Audit:
+    """Raises `VerificationError`, which names the entry and the cause."""
+    chain, audit, joined, other_runs = Chain(lines), None, None, set()
+    for entry in chain:
+        event = entry.event
+        if (run := getattr(event, "run", "")) != manifest_hash:
+            other_runs.add(run)
+            continue
+        with blaming(entry.index):
+            if audit:
+                _follow(audit, event)
+            elif isinstance(event, Joined) and not joined:
+                joined = event
+            else:
+                audit = _start(event, joined, chain, manifest_hash)
+    if audit is None:
+        held = f"; it holds {', '.join(sorted(other_runs)[:3])}" if other_runs else ""
+        raise VerificationError(f"the ledger holds no run with the manifest {manifest_hash}{held}")
+    if not audit.closed:
+        raise VerificationError(
+            f"the ledger is unfinished: it has no closing entry after round {len(audit.rounds)}"
+        )
+    audit.head = chain.head
+    return audit
+
+
+def _start(event: Event, joined: Joined | None, chain: Chain, manifest_hash: str) -> Audit:
+    if not isinstance(event, Started):
+        raise VerificationError("the run has not started, so this is not its server's ledger")
+    # 2.
+    run = Run.parse(bytes(event.manifest))
+    if run.hash != manifest_hash:
+        raise VerificationError("the manifest does not have the given hash")
+    # 1.
+    server = run.manifest.server
+    if (chain.owner.party, chain.owner.key) != (server.name, server.key):
+        raise VerificationError("the ledger is not signed by the manifest's server")
+    if joined != membership.approval(run):
+        raise VerificationError("the terms that were approved are not the manifest's")
+    return Audit(run, event.model)
+
+
+def _follow(audit: Audit, event: Event) -> None:
+    if audit.closed:
+        raise VerificationError("it comes after the closing entry")
+    if isinstance(event, Aggregated):
+        _check_round(audit, event)
+    elif isinstance(event, Closed):
+        # 6.
+        if (event.rounds, event.model) != (len(audit.rounds), audit.model):
+            raise VerificationError("the closing entry does not match the last round")
+        audit.closed = True
+    else:
+        raise VerificationError("this kind of entry does not belong here")
+
+
+def _check_round(audit: Audit, entry: Aggregated) -> None:
+    terms = audit.run.manifest.terms
+    # 3.
+    if not entry.round == len(audit.rounds) + 1 <= terms.rounds:
+        raise VerificationError(f"round {entry.round} is out of order, or past the manifest's last")
+    if entry.mechanism != terms.mechanism:
+        raise VerificationError("the mechanism is not the manifest's")
+    if entry.model_before != audit.model:
+        raise VerificationError("the round does not start from the model before it")
+    outcomes = Counter[str](group.outcome for group in entry.groups)
+    if not outcomes["used"] and entry.model_after != entry.model_before:
+        raise VerificationError("the model changes though no group was used")
+    # 4.
+    if [group.group for group in entry.groups] != list(range(terms.groups))[: len(entry.groups)]:
+        raise VerificationError("the groups are not numbered within the manifest's")
+    headers = [_replies(audit.run, entry, group) for group in entry.groups]
+    senders = [header.sender for group in headers for header in group]
+    if len(set(senders)) != len(senders):
+        raise VerificationError("a member replies twice")
+    # 5.
+    receipts = _count_receipts(audit.run, entry, headers)
+    for group in entry.groups:
+        if group.outcome != "lost" and receipts[group.group] < terms.threshold:
+            raise VerificationError(f"group {group.group} is opened with too few receipts")
+
+    audit.answered.update(senders)
+    audit.model = entry.model_after
+    problems = [(g.group, f"{g.outcome}: {g.reason}") for g in entry.groups if g.outcome != "used"]
+    most = max(audit.answered.values(), default=0)
+    audit.rounds.append(RoundFacts(entry.round, len(senders), most, outcomes, problems))
+
+
+def _replies(run: Run, entry: Aggregated, group: GroupRecord) -> list[Header]:
+    headers = [messages.from_party(signed, run) for signed in group.headers]
+    for h in headers:
+        if (h.round, h.group, h.model) != (entry.round, group.group, entry.model_before):
+            raise VerificationError(f"{h.sender!r} signed for another round, group or model")
+    return headers
+
+
+def _count_receipts(run: Run, entry: Aggregated, headers: list[list[Header]]) -> Counter[int]:
+    """How many key holders summed each group."""
+    terms, summed = run.manifest.terms, set()
+    for signed in entry.receipts:
+        receipt = messages.from_party(signed, run)
+        if receipt.round != entry.round:
+            raise VerificationError(f"the receipt of {receipt.sender!r} is for another round")
+        for group in receipt.groups:
+            if not 0 <= group.group < len(headers):
+                raise VerificationError(f"a receipt names group {group.group}, which is left out")
+            if group.refusal is None:
+                messages.check_summed(group, headers[group.group])
+                if not terms.smallest_group <= len(group.members) <= terms.largest_group:
+                    raise VerificationError(f"the size of group {group.group} is out of bounds")
+                summed.add((receipt.sender, group.group))
+    return Counter(group for _, group in summed)

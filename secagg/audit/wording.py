@@ -1,0 +1,24 @@
+"""What a run promises and what it does not, in the words that every command and page uses."""
+
+from secagg.privacy.accounting import format_epsilon
+from secagg.protocol.manifest import NO_GUARANTEE, Terms
+
+LIMITS = (
+    "The server's ledger alone is a lower bound. A hidden charge shows only in that site's ledger, "
+    "and a hidden opening only in the key holders' ledgers.",
+    "No ledger proves that noise was really added, or that the model was computed honestly.",
+    "Who takes part, their public weights and the timing of their replies are not protected.",
+)
+
+
+def guarantee(terms: Terms, holders: int) -> list[str]:
+    if terms.noise_multiplier == 0:
+        return [NO_GUARANTEE]
+    return [
+        f"Everything that one client holds is protected at epsilon "
+        f"{format_epsilon(terms.epsilon('stated'))} and delta {terms.delta:g}, over at most "
+        f"{terms.rounds} round(s), if at most {terms.colluders} client(s) and "
+        f"{terms.colluding_holders(holders)} key holder(s) side with the server.",
+        f"If everybody else colludes, epsilon is {format_epsilon(terms.epsilon('all'))}.",
+        "Both compare the client's real updates with updates of zero.",
+    ]

@@ -1,0 +1,43 @@
+"""secagg plan"""
+
+from pathlib import Path
+
+from secagg.audit.wording import guarantee
+from secagg.cli.printing import print_json, print_paragraph, print_rows
+from secagg.config import load_config
+from secagg.errors import InputError
+from secagg.plan import Plan
+
+_ROWS = {
+    "Clients": "{clients}, in {groups} group(s); a group opens with {smallest_group} to "
+    "{largest_group} replies",
+    "Dropouts": "{dropouts_per_group} in each group, without weakening the guarantee",
+    "Colluders": "{colluders} client(s) in the whole federation, and {holders_colluding} key "
+    "holder(s)",
+    "Key holders": "{threshold} of {holders}; {holders_down} may be down",
+    "Noise multiplier": "{noise_multiplier:g} in each group sum, {client_noise_multiplier:.4g} "
+    "from each client; clip norm {clip_norm:g}",
+    "Noise to signal": "{noise_to_signal:.2f} over the run; {groups} group(s) cost "
+    "{noise_cost_of_groups:.2f} times the noise of one",
+    "Trimming": "{trimmed_per_side} group(s) from each end, in each coordinate",
+    "Bytes a round": "a client sends at most {upload_bytes:,} and receives at most "
+    "{download_bytes:,}, for {parameters:,} parameters",
+}
+
+
+def plan(config: Path, overrides: list[str], as_json: bool) -> None:
+    settings = load_config(config, overrides)
+    if settings.federation.clients is None:
+        raise InputError("plan reads no data, so it needs --set federation.clients=NUMBER")
+    made = Plan.make(settings, settings.federation.clients)
+    figures = made.figures()
+    if as_json:
+        print_json(figures)
+        return
+    sentences = guarantee(made.terms, settings.federation.holders)
+    print_paragraph(" ".join(sentences))
+    print()
+    print_rows({label: row.format_map(figures) for label, row in _ROWS.items()})
+    for warning in made.warnings:
+        if warning not in sentences:
+            print_paragraph(f"Warning: {warning}")

@@ -1,0 +1,1 @@
+"""What a site and a key holder do, and what they refuse."""

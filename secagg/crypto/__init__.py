@@ -1,0 +1,1 @@
+"""CKKS, key sharing, sealed and signed messages, and randomness. No I/O."""

@@ -1,0 +1,1 @@
+"""Signed, hash-chained ledgers: their entries, their store and their export."""

@@ -1,0 +1,107 @@
+"""What a ledger records. Entries hold mechanisms and signatures, never a bare epsilon."""
+
+from typing import Literal
+
+import msgspec
+
+from secagg.crypto.signing import Claim, Digest, Record, Signature, Signed, Signer, digest
+from secagg.privacy.accounting import SpreadGaussian
+from secagg.protocol.messages import AboutRun, Header, Receipt
+
+FORMAT = 1
+NO_PREVIOUS = "0" * 64
+
+
+class Created(Claim, frozen=True):
+    """The first entry of every ledger."""
+
+    party: str
+    key: Digest
+
+
+class Joined(AboutRun, frozen=True):
+    """The party approved the manifest with this hash, and so these terms."""
+
+    rounds: int
+    delta: float
+    mechanism: SpreadGaussian
+    notices: tuple[str, ...]
+
+
+class Started(AboutRun, frozen=True):
+    """The server began a run, from the model with this digest. The manifest is byte for byte."""
+
+    manifest: msgspec.Raw
+    model: Digest
+
+
+class Charged(AboutRun, frozen=True):
+    """A site answered a round. It pays whether or not the sum is ever opened."""
+
+    round: int
+    mechanism: SpreadGaussian
+    request: Digest
+    header: Signed[Header]
+
+
+class Answered(AboutRun, frozen=True):
+    """A key holder answered a round."""
+
+    round: int
+    receipt: Signed[Receipt]
+
+
+class GroupRecord(Record, frozen=True):
+    group: int
+    headers: tuple[Signed[Header], ...]
+    # "used" and "screened" groups were opened; a "lost" one was not.
+    outcome: Literal["used", "screened", "lost"]
+    reason: str | None = None
+
+
+class Aggregated(AboutRun, frozen=True):
+    """The server finished a round. With no group used, the model stays as it was."""
+
+    round: int
+    mechanism: SpreadGaussian
+    model_before: Digest
+    model_after: Digest
+    groups: tuple[GroupRecord, ...]
+    receipts: tuple[Signed[Receipt], ...]
+
+
+class Closed(AboutRun, frozen=True):
+    """The run is over for this party. The figures are the server's."""
+
+    rounds: int
+    model: Digest
+
+
+Event = Created | Joined | Started | Charged | Answered | Aggregated | Closed
+
+
+class Entry(Claim, frozen=True):
+    format: int
+    index: int
+    previous: Digest
+    time: str
+    event: Event
+
+
+class Line(Record, frozen=True):
+    """One line of an export. The signature and the next line's `previous` cover `entry`'s bytes."""
+
+    entry: msgspec.Raw
+    signature: Signature
+
+
+def signed_line(entry: Entry, signer: Signer) -> tuple[bytes, str]:
+    """The entry as a line of JSON, and its hash."""
+    body = msgspec.json.encode(entry)
+    return msgspec.json.encode(Line(msgspec.Raw(body), signer.sign_bytes(body))), digest(body)
+
+
+def parse_line(line: bytes) -> tuple[Line, Entry]:
+    """Parse without checking. Raises `msgspec.DecodeError`."""
+    envelope = msgspec.json.decode(line, type=Line)
+    return envelope, msgspec.json.decode(envelope.entry, type=Entry)

@@ -1,0 +1,1 @@
+"""The certificate authority that admits nodes to the network."""

@@ -1,0 +1,101 @@
+"""Clipping an update, and the integer grid that it shares with its noise."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.crypto.ckks import ERROR_DEVIATION
+from secagg.crypto.ring import Q
+from secagg.errors import InputError
+
+# Below the first bound, rounded noise stops behaving as a Gaussian. Above the second, float64
+# draws get too coarse for the grid.
+FEWEST_NOISE_STEPS, MOST_NOISE_STEPS = 2**8, 2**27
+_FEWEST_CLIP_STEPS = 2**8
+# Deviations of room kept for noise. A value passes them with probability 1.2e-15.
+TAIL = 8
+# Keeps floating-point rounding from lifting a clipped update over the integer bound.
+_SHRINK = 1 - 1e-9
+_CHUNK = 16384
+
+
+class UnusableUpdate(Exception):
+    """An update failed a check. The reason stays at the site."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    clip_norm: float
+    # The clip norm, and the deviation of one client's noise, in grid steps.
+    clip_steps: int
+    noise_steps: float
+
+    @classmethod
+    def finest(cls, clip_norm: float, noise_multiplier: float, honest: int, largest: int) -> Self:
+        """The finest grid on which an honest sum of `largest` updates cannot wrap round Q.
+
+        Any `honest` clients' noise adds up to `noise_multiplier` times the clip norm.
+        """
+        share = noise_multiplier / math.sqrt(honest)
+        room = Q / 2 - TAIL * ERROR_DEVIATION * math.sqrt(largest)
+        steps = room / (largest + TAIL * share * math.sqrt(largest))
+        if share:
+            steps = min(steps, MOST_NOISE_STEPS / share)
+        clip_steps = math.floor(steps)
+        if clip_steps < _FEWEST_CLIP_STEPS:
+            raise InputError(
+                f"a noise multiplier of {noise_multiplier:g} leaves no room for the updates on "
+                "the integer grid; raise epsilon"
+            )
+        if noise_multiplier and share * clip_steps < FEWEST_NOISE_STEPS:
+            raise InputError(
+                f"a noise multiplier of {noise_multiplier:g} is too small for groups of {largest}: "
+                f"a client's noise would be {share * clip_steps:.3g} grid steps, and the least is "
+                f"{FEWEST_NOISE_STEPS}; use more noise, smaller groups, or no noise at all"
+            )
+        return cls(clip_norm, clip_steps, share * clip_steps)
+
+    def encode(self, update: NDArray[Any], weight: float) -> NDArray[np.int32]:
+        """Clip, weigh and round toward zero. The result's norm is at most `clip_steps`, exactly."""
+        peak = max(float(update.max()), -float(update.min()))
+        if not math.isfinite(peak):
+            raise UnusableUpdate("the update holds NaN or infinity")
+        encoded = np.zeros(len(update), np.int32)
+        if peak == 0:
+            return encoded
+        parts = [slice(start, start + _CHUNK) for start in range(0, len(update), _CHUNK)]
+
+        def relative(part: slice) -> NDArray[np.float64]:
+            # Squares of values in [-1, 1] cannot overflow, and the largest cannot underflow.
+            return np.divide(update[part], peak, dtype=np.float64)  # type: ignore[no-any-return]
+
+        relative_norm = math.sqrt(sum(_squared_norm(relative(part)) for part in parts))
+        factor = min(peak / self.clip_norm, 1 / relative_norm) * weight * self.clip_steps * _SHRINK
+        squares = 0
+        for part in parts:
+            encoded[part] = relative(part) * factor
+            squares += _exact_squared_norm(encoded[part])
+        if squares > self.clip_steps**2:
+            raise UnusableUpdate("the encoded update is longer than the clip norm")
+        return encoded
+
+    def decode(self, total: NDArray[np.int32]) -> NDArray[np.float64]:
+        return total * (self.clip_norm / self.clip_steps)
+
+    def sum_deviation(self, clients: int) -> float:
+        """The deviation of the noise and error in each value of a sum, in grid steps."""
+        return math.hypot(self.noise_steps, ERROR_DEVIATION) * math.sqrt(clients)
+
+
+def _squared_norm(values: NDArray[np.float64]) -> float:
+    # Not `dot`: BLAS would start threads that cost more than they save.
+    return float(np.einsum("i,i", values, values))
+
+
+def _exact_squared_norm(values: NDArray[np.int32]) -> int:
+    """Adds the squares' high and low halves apart, so that no input can overflow the sum."""
+    squares = np.square(values, dtype=np.int64)
+    return (int((squares >> 32).sum()) << 32) + int((squares & 0xFFFFFFFF).sum())

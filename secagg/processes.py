@@ -1,0 +1,58 @@
+"""Child processes that never outlive their parent, however it ends."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from secagg.errors import SecaggError
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    def check(self) -> None:
+        """Raise if the process has failed."""
+        if status := self.process.poll():
+            last_lines = self.log.read_text(errors="replace").splitlines()[-1:]
+            raise SecaggError(": ".join([f"{self.name} stopped with status {status}", *last_lines]))
+
+
+@contextmanager
+def child_process(
+    name: str, module: str, arguments: list[str], log: Path, env: Mapping[str, str] | None = None
+) -> Iterator[Child]:
+    """Run `python -m module`, which must call `exit_with_parent`."""
+    with log.open("ab") as output:
+        # In a session of its own, the child does not see Ctrl-C. The parent decides when it ends.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=os.environ | dict(env or {}),
+            start_new_session=True,
+        )
+    with process:
+        try:
+            yield Child(name, process, log)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def exit_with_parent() -> None:
+    """Standard input is a pipe from the parent. It closes even if the parent is killed."""
+
+    def wait() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,214 @@
+"""The manifest: everything about a run that is public and fixed before it starts."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, ValidationError, model_validator
+
+from secagg.crypto.signing import digest
+from secagg.errors import InputError
+from secagg.privacy.accounting import Collusion, SpreadGaussian
+from secagg.privacy.encoding import Encoding
+from secagg.protocol.arrays import ArraySpec, vector_dtype
+from secagg.settings import Settings, list_problems, problems_in
+
+MOST_VALUES = 100_000_000
+MOST_MEMBERS = 100_000
+MOST_HOLDERS = 16
+# docs/protocol.md shows that differing member lists gain a server nothing up to this many.
+MOST_SPARE_HOLDERS = 2
+LONGEST_NAME = 128
+
+NO_GUARANTEE = "This run adds no noise. It gives no guarantee of differential privacy."
+SINGLE_UPDATES = "Groups may have one member, so the server sees single updates."
+
+Name = Annotated[
+    str, Field(min_length=1, max_length=LONGEST_NAME, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")
+]
+Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ClipNorm = Annotated[float, Field(ge=1e-30, le=1e30)]
+Delta = Annotated[float, Field(ge=1e-30, lt=1)]
+Rounds = Annotated[int, Field(ge=1, le=1_000_000)]
+Trim = Annotated[float, Field(ge=0, lt=0.5)]
+
+
+class Party(Settings):
+    name: Name
+    key: Hex32
+
+
+class Member(Party):
+    weight: float = Field(gt=0, le=1)
+
+
+class Terms(Settings):
+    """The numbers that decide a run's privacy. They need no names, keys or data."""
+
+    rounds: Rounds
+    clip_norm: ClipNorm
+    noise_multiplier: float = Field(ge=0)
+    delta: Delta
+    groups: int = Field(ge=1)
+    smallest_group: int = Field(ge=1)
+    largest_group: int = Field(ge=1, le=MOST_MEMBERS)
+    # How many clients, in the whole federation, may side with the server.
+    colluders: int = Field(ge=0)
+    threshold: int
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.smallest_group > self.largest_group:
+            raise ValueError("the smallest group is larger than the largest")
+        if self.honest < 1:
+            raise ValueError(
+                f"{self.colluders} colluders leave nobody honest in a group of "
+                f"{self.smallest_group}"
+            )
+        _ = self.encoding  # Raises where the noise does not fit the grid.
+        return self
+
+    @property
+    def honest(self) -> int:
+        return self.smallest_group - self.colluders
+
+    @cached_property
+    def mechanism(self) -> SpreadGaussian:
+        return SpreadGaussian(self.clip_norm, self.noise_multiplier, self.honest)
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        return Encoding.finest(
+            self.clip_norm, self.noise_multiplier, self.honest, self.largest_group
+        )
+
+    def epsilon(self, collusion: Collusion) -> float:
+        """The guarantee. It counts every round allowed, since the server chooses when to stop."""
+        return self.mechanism.epsilon(self.rounds, self.delta, collusion)
+
+    def colluding_holders(self, holders: int) -> int:
+        return 2 * self.threshold - holders - 1
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        applies = {
+            NO_GUARANTEE: self.noise_multiplier == 0,
+            SINGLE_UPDATES: self.smallest_group == 1,
+        }
+        return tuple(notice for notice in applies if applies[notice])
+
+
+class ServerRule(Settings):
+    """How opened sums become the next model. It has no bearing on privacy."""
+
+    trim: Trim = 0.2
+    learning_rate: float = Field(1.0, gt=0)
+    # The rate falls in a straight line, to this share of itself in the last round.
+    final_rate_share: float = Field(0.2, gt=0, le=1)
+
+
+def holder_problems(holders: int, threshold: int) -> Iterator[str]:
+    if not 2 <= threshold <= holders <= MOST_HOLDERS:
+        yield (
+            f"a threshold of {threshold} among {holders} key holders is not possible: it must be "
+            f"at least 2 and at most their number, which is at most {MOST_HOLDERS}"
+        )
+    elif 2 * threshold <= holders:
+        yield (
+            f"a threshold of {threshold} must be more than half of the {holders} key holders, or "
+            "two sets of them could open different sums"
+        )
+    elif holders - threshold > MOST_SPARE_HOLDERS:
+        yield (
+            f"at most {MOST_SPARE_HOLDERS} key holders may be spare, so {holders} of them need a "
+            f"threshold of {holders - MOST_SPARE_HOLDERS} or more"
+        )
+
+
+class Manifest(Settings):
+    format: Literal[1]
+    nonce: Hex32
+    notices: tuple[str, ...]
+    level: Literal["client"]
+    terms: Terms
+    server_rule: ServerRule
+    # The task's own settings. `secagg.tasks` reads them; they are never code.
+    task: dict[str, JsonValue]
+    arrays: tuple[ArraySpec, ...]
+    server: Party
+    holders: tuple[Party, ...]
+    members: tuple[Member, ...] = Field(min_length=1, max_length=MOST_MEMBERS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if problems := list(self._problems()):
+            raise ValueError("\n".join(problems))
+        return self
+
+    def _problems(self) -> Iterator[str]:
+        yield from holder_problems(len(self.holders), self.terms.threshold)
+        if self.notices != self.terms.notices:
+            yield f"the notices must be exactly {list(self.terms.notices)}"
+        if not 1 <= self.size <= MOST_VALUES:
+            yield f"the model has {self.size:,} values; the limits are 1 and {MOST_VALUES:,}"
+        if self.terms.groups * self.terms.smallest_group > len(self.members):
+            yield f"{len(self.members)} members cannot fill {self.terms.groups} group(s)"
+        # A site may also be a key holder, under the same name and key. Nothing else may repeat.
+        sites = {(member.name, member.key) for member in self.members}
+        outside = [holder for holder in self.holders if (holder.name, holder.key) not in sites]
+        for parties in (self.holders, (self.server, *outside, *self.members)):
+            seen: set[tuple[str, str]] = set()
+            for party in parties:
+                for field, value in (("name", party.name), ("key", party.key)):
+                    if (field, value) in seen:
+                        yield f"the {field} of {party.name!r} is a duplicate"
+                    seen.add((field, value))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(spec.size for spec in self.arrays)
+
+    @cached_property
+    def model_bytes(self) -> int:
+        return self.size * vector_dtype(self.arrays).itemsize
+
+    @cached_property
+    def member_named(self) -> dict[str, Member]:
+        return {member.name: member for member in self.members}
+
+    @cached_property
+    def holder_index(self) -> dict[str, int]:
+        return {holder.name: index for index, holder in enumerate(self.holders)}
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        return {party.name: party.key for party in (self.server, *self.holders, *self.members)}
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A checked manifest, with the exact bytes whose hash names the run."""
+
+    manifest: Manifest
+    text: bytes
+    hash: str
+
+    @classmethod
+    def parse(cls, text: bytes) -> Self:
+        try:
+            return cls(Manifest.model_validate_json(text), text, digest(text))
+        except ValidationError as error:
+            raise InputError(list_problems("the manifest", problems_in(error))) from None
+
+    @classmethod
+    def create(cls, terms: Terms, **fields: Any) -> Self:
+        fixed = {"format": 1, "nonce": secrets.token_hex(32), "level": "client"}
+        try:
+            manifest = Manifest.model_validate(
+                fixed | {"terms": terms, "notices": terms.notices} | fields
+            )
+        except ValidationError as error:
+            raise InputError(list_problems("the manifest", problems_in(error))) from None
+        return cls.parse(manifest.model_dump_json().encode())

@@ -1,0 +1,1 @@
+"""Rounds, grouping, trimming and the server optimiser."""

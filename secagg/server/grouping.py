@@ -1,0 +1,21 @@
+"""Drawing a round's groups."""
+
+import math
+import secrets
+from collections.abc import Iterable
+
+from secagg.protocol.manifest import Manifest
+
+
+def draw_groups(online: Iterable[str], manifest: Manifest) -> list[list[str]]:
+    """Even, random groups within the manifest's bounds.
+
+    With members missing there are fewer groups, not smaller ones, so that each can still lose a
+    member. Members who fit in no group sit the round out and are not charged.
+    """
+    terms, names = manifest.terms, list(online)
+    secrets.SystemRandom().shuffle(names)
+    usual_size = len(manifest.members) // terms.groups
+    wanted = max(len(names) // usual_size, math.ceil(len(names) / terms.largest_group))
+    count = min(wanted, terms.groups, len(names) // terms.smallest_group)
+    return [names[index::count][: terms.largest_group] for index in range(count)]

@@ -1,0 +1,89 @@
+"""Setting up every party of a run on one machine."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from secagg.client.node import Node
+from secagg.client.policy import Policy
+from secagg.client.site import Trainer
+from secagg.ledger.store import Ledger
+from secagg.privacy.budget import Budget
+from secagg.protocol.manifest import Run, Terms
+
+SERVER = "secagg-server"
+
+
+def holder_names(count: int) -> list[str]:
+    return [f"key-holder-{number}" for number in range(1, count + 1)]
+
+
+def agreeing_policy(run: Run, budget: Budget) -> Policy:
+    """The policy of a site on this machine, which made the holders' keys itself."""
+    return Policy(
+        budget,
+        holder_keys={holder.key for holder in run.manifest.holders},
+        unsafe_allow_no_noise=run.manifest.terms.noise_multiplier == 0,
+    )
+
+
+@dataclass(frozen=True)
+class Federation:
+    run: Run
+    server: Ledger
+    holders: list[Ledger]
+    sites: list[Ledger]
+
+    @classmethod
+    def create(
+        cls,
+        terms: Terms,
+        weights: Mapping[str, float],
+        holders: int,
+        new_ledger: Callable[[str], Ledger] = Ledger.in_memory,
+        **manifest_fields: Any,
+    ) -> Self:
+        """Make each party's key and ledger, and the manifest. The largest weight becomes 1."""
+        server = new_ledger(SERVER)
+        holder_ledgers = list(map(new_ledger, holder_names(holders)))
+        sites, heaviest = list(map(new_ledger, weights)), max(weights.values())
+        run = Run.create(
+            terms,
+            server=_card(server),
+            holders=list(map(_card, holder_ledgers)),
+            members=[_card(s) | {"weight": weights[s.signer.name] / heaviest} for s in sites],
+            **manifest_fields,
+        )
+        return cls(run, server, holder_ledgers, sites)
+
+    def nodes(self, budget: Budget, trainers: Iterable[Trainer]) -> list[Node]:
+        policy = agreeing_policy(self.run, budget)
+        return [Node(ledger, self.run) for ledger in self.holders] + [
+            Node(ledger, self.run, (policy, trainer))
+            for ledger, trainer in zip(self.sites, trainers, strict=True)
+        ]
+
+    def close(self) -> None:
+        for ledger in (self.server, *self.holders, *self.sites):
+            ledger.close()
+
+
+def _card(ledger: Ledger) -> dict[str, Any]:
+    return {"name": ledger.signer.name, "key": ledger.signer.public_key}
+
+
+class DirectNetwork:
+    """Calls the nodes one after another, without Flower."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+        self.most_sent = [0] * len(nodes)
+
+    def addresses(self) -> Iterable[int]:
+        return range(len(self._nodes))
+
+    def exchange(self, requests: dict[int, bytes]) -> Iterator[tuple[int, bytes]]:
+        for address, request in requests.items():
+            reply = self._nodes[address].handle(request, address)
+            self.most_sent[address] = max(self.most_sent[address], len(reply))
+            yield address, reply

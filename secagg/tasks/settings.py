@@ -1,0 +1,38 @@
+"""The settings that say what is learned, and how."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from secagg.settings import Settings
+from secagg.tasks.windows import FEATURES
+
+
+class DataSettings(Settings):
+    meter: str = "meter"
+    time: str = "hour"
+    value: str = "kwh"
+    unit: str = "kWh"
+    steps_per_day: int = Field(24, ge=1, le=1440)
+    test_from: int | None = None
+    test_fraction: float = Field(0.2, gt=0, lt=1)
+
+
+class ForecastSettings(Settings):
+    kind: Literal["forecast"] = "forecast"
+    hidden_units: int = Field(8, ge=1, le=4096)
+
+    @property
+    def parameters(self) -> int:
+        """The size of `models.forecaster`, which planning needs without loading TensorFlow."""
+        return (FEATURES + 2) * self.hidden_units + FEATURES + 1
+
+
+class LocalTraining(Settings):
+    local_steps: int = Field(16, ge=1, le=1_000_000)
+    batch_size: int = Field(64, ge=1, le=65536)
+    learning_rate: float = Field(0.01, gt=0)
+    # Steps that each client takes alone after the last round. The result never leaves it.
+    fine_tune_steps: int = Field(0, ge=0, le=1_000_000)
+    # For the baseline in which a client never joins.
+    local_only_steps: int = Field(200, ge=1, le=1_000_000)
