@@ -33,8 +33,8 @@ def _print_summary(summary: dict[str, Any], out: Path) -> None:
         print("\nNo noise was added, so there is no guarantee.")
     else:
         print(
-            f"\nEpsilon {format_epsilon(summary['epsilon'])} at delta {summary['delta']:g}, with up "
-            f"to {summary['colluders']} colluding client(s); "
+            f"\nEpsilon {format_epsilon(summary['epsilon'])} at delta {summary['delta']:g}, with "
+            f"up to {summary['colluders']} colluding client(s); "
             f"{format_epsilon(summary['epsilon_if_all_collude'])} if everybody else colludes."
         )
     print(f"Test MAE in {summary['data']['unit']} (exact, so outside the guarantee):")

@@ -83,7 +83,7 @@ class Encoding:
         return encoded
 
     def decode(self, total: NDArray[np.int32]) -> NDArray[np.float64]:
-        return total * (self.clip_norm / self.clip_steps)
+        return np.multiply(total, self.clip_norm / self.clip_steps, dtype=np.float64)
 
     def sum_deviation(self, clients: int) -> float:
         """The deviation of the noise and error in each value of a sum, in grid steps."""

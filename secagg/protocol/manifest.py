@@ -106,7 +106,7 @@ class ServerRule(Settings):
     trim: Trim = 0.2
     learning_rate: float = Field(1.0, gt=0)
     # The rate falls in a straight line, to this share of itself in the last round.
-    final_rate_share: float = Field(0.2, gt=0, le=1)
+    final_rate_share: float = Field(0.05, gt=0, le=1)
 
 
 def holder_problems(holders: int, threshold: int) -> Iterator[str]:

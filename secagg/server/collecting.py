@@ -47,7 +47,9 @@ def collect(
     draw: Draw, model: bytes, run: Run, signer: Signer, roster: Roster
 ) -> tuple[Collection, dict[int, Residues]]:
     """Also gives the summed ciphertext of each group that is large enough to open."""
-    manifest, requests, group_of = run.manifest, {}, {}
+    manifest = run.manifest
+    requests: dict[str, bytes] = {}
+    group_of: dict[str, int] = {}
     for index, names in enumerate(draw.groups):
         instruction = signer.sign(Instruction(run.hash, draw.round, index, draw.model))
         request = messages.encode(Train(instruction, draw.holder_keys, memoryview(model)))

@@ -34,4 +34,4 @@ def trimmed_mean(
     if cut := trimmed_per_side(len(means), trim):
         kept = np.argsort(values, axis=0)[cut:-cut]
         values, kept_weights = np.take_along_axis(values, kept, axis=0), kept_weights[kept]
-    return np.average(values, axis=0, weights=kept_weights)  # type: ignore[no-any-return]
+    return np.average(values, axis=0, weights=kept_weights)

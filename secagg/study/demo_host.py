@@ -17,11 +17,10 @@ from secagg.tasks.windows import split_windows
 from secagg.transport.warm_node import run_nodes
 
 MANIFEST_FILE = "manifest.json"
-# So few clients can afford neither a small epsilon nor a large model.
+# So few clients cannot afford a small epsilon.
 CLIENTS = 24
 CONFIG = Config(
-    task=ForecastSettings(hidden_units=2),
-    training=Training(rounds=8, fine_tune_steps=200),
+    training=Training(rounds=8, fine_tune_steps=100),
     privacy=Privacy(epsilon=8, clip_norm=0.2),
     aggregation=Aggregation(group_size=8, trim=0.34),
 )

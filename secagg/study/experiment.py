@@ -67,8 +67,8 @@ class Experiment:
         pieces = zip(np.split(forecast, ends), np.split(test.truth, ends), strict=True)
         fine_tuned = None
         if training.fine_tune_steps:
-            fine_tuned = self._score(self.cohort.train(shared, training.fine_tune_steps))
-        alone = self.cohort.train(self.initial_model, training.local_only_steps)
+            fine_tuned = self._score(self.cohort.train_alone(shared, training.fine_tune_steps))
+        alone = self.cohort.train_alone(self.initial_model, training.local_only_steps)
         return {
             "data": {
                 "source": self._readings.source,

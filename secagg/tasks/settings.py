@@ -20,7 +20,7 @@ class DataSettings(Settings):
 
 class ForecastSettings(Settings):
     kind: Literal["forecast"] = "forecast"
-    hidden_units: int = Field(8, ge=1, le=4096)
+    hidden_units: int = Field(4, ge=1, le=4096)
 
     @property
     def parameters(self) -> int:
@@ -29,10 +29,11 @@ class ForecastSettings(Settings):
 
 
 class LocalTraining(Settings):
-    local_steps: int = Field(16, ge=1, le=1_000_000)
-    batch_size: int = Field(64, ge=1, le=65536)
-    learning_rate: float = Field(0.01, gt=0)
-    # Steps that each client takes alone after the last round. The result never leaves it.
+    # Plain gradient descent, in each round.
+    local_steps: int = Field(4, ge=1, le=1_000_000)
+    learning_rate: float = Field(0.5, gt=0)
+    batch_size: int = Field(256, ge=1, le=65536)
+    # Adam, when a client trains alone: after the last round, or as the local-only baseline.
     fine_tune_steps: int = Field(0, ge=0, le=1_000_000)
-    # For the baseline in which a client never joins.
-    local_only_steps: int = Field(200, ge=1, le=1_000_000)
+    local_only_steps: int = Field(100, ge=1, le=1_000_000)
+    adam_learning_rate: float = Field(0.01, gt=0)

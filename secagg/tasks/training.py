@@ -1,4 +1,4 @@
-"""Training many small clients at once: each has its own weights, and one compiled loop moves all."""
+"""Training many small clients at once, each with its own weights, in one compiled loop."""
 
 import threading
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Cohort:
         self._rows = [tf.constant(column) for column in _training_rows(windows)]
         self._lock = threading.Lock()
         self._latest: tuple[tuple[int, bytes], Weights] | None = None
-        self._descend = tf.function(self._descend_eagerly, jit_compile=True, autograph=False)
+        self._descend = tf.function(self._descent, jit_compile=True, autograph=False)
         self._forward = tf.function(self._outputs, jit_compile=True, autograph=False)
 
     def trainers(self) -> list[Callable[[int, Vector], Weights]]:
@@ -41,15 +41,21 @@ class Cohort:
         request = (round_number, model.tobytes())
         with self._lock:
             if self._latest is None or self._latest[0] != request:
-                self._latest = request, self.train(model, self._settings.local_steps) - model
+                # Not Adam: it moves every weight equally far, so after clipping, less of the
+                # update is left for the directions that matter, and noise does more harm.
+                trained = self._train(model, self._settings.local_steps, adam=False)
+                self._latest = request, trained - model.astype(np.float32)
             return self._latest[1][client]  # type: ignore[no-any-return]
 
-    def train(self, model: Vector, steps: int) -> Weights:
-        """Each client's weights after training alone from `model`. One without windows keeps it."""
+    def train_alone(self, model: Vector, steps: int) -> Weights:
+        """Each client's weights after training from `model`. One without windows keeps it."""
+        return self._train(model, steps, adam=True)
+
+    def _train(self, model: Vector, steps: int, *, adam: bool) -> Weights:
         weights = np.tile(model.astype(np.float32), (len(self._counts), 1))
         # Rows are shuffled once, and each call starts at a random one.
         first = np.random.default_rng().integers(np.maximum(self._counts, 1))
-        trained = self._descend(weights, tf.constant(steps), first).numpy()
+        trained = self._descend(weights, tf.constant(steps), first, adam).numpy()
         return np.where(self._counts[:, None] > 0, trained, weights)
 
     def predict(self, weights: Weights, windows: Windows) -> NDArray[np.float64]:
@@ -81,17 +87,21 @@ class Cohort:
             loss = tf.reduce_mean(importance * tf.abs(self._output(weights, features) - target))
         return tape.gradient(loss, weights)
 
-    def _descend_eagerly(self, weights: tf.Tensor, steps: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    def _descent(
+        self, weights: tf.Tensor, steps: tf.Tensor, first: tf.Tensor, adam: bool
+    ) -> tf.Tensor:
         settings = self._settings
+        full_rate = settings.adam_learning_rate if adam else settings.learning_rate
         starts, counts = self._starts[:, None], np.maximum(self._counts, 1)[:, None]
         batch = first[:, None] + np.arange(settings.batch_size)
 
         def take_step(step: tf.Tensor, weights: tf.Tensor, moments: Any) -> tuple[Any, ...]:
             rows = starts + (batch + tf.cast(step, tf.int64) * settings.batch_size) % counts
             columns = [tf.gather(column, rows) for column in self._rows]
-            gradient = tf.vectorized_map(self._gradient, (weights, *columns))
-            direction, moments = _adam(gradient, moments, step + 1)
-            rate = settings.learning_rate * tf.cast(1 - step / steps, tf.float32)
+            direction = tf.vectorized_map(self._gradient, (weights, *columns))
+            if adam:
+                direction, moments = _adam(direction, moments, step + 1)
+            rate = full_rate * tf.cast(1 - step / steps, tf.float32)
             return step + 1, weights - rate * direction, moments
 
         start = (0, weights, (tf.zeros_like(weights), tf.zeros_like(weights)))

@@ -44,7 +44,7 @@ class FleetConnection:
     """One node's standing with SuperLink, through the gateway at `address`."""
 
     def __init__(self, credentials: Credentials, address: str) -> None:
-        key = read_private_key(credentials.key, EllipticCurvePrivateKey)  # type: ignore[type-abstract]
+        key = read_private_key(credentials.key, EllipticCurvePrivateKey)
         self.fleet = FleetHttpClient(
             f"https://{address}",
             verify=mutual_tls(credentials, server_side=False),
