@@ -17,7 +17,7 @@ from secagg.settings import list_problems, problems_in
 # Five groups let the default trim drop one from each end.
 _MOST_DEFAULT_GROUPS = 5
 _LEAST_DEFAULT_SIZE = 5
-# Bounds on `noise_to_signal`. docs/benchmarks.md has the errors measured on both sides of them.
+# Bounds on `noise_to_signal`. benchmarks/households.py runs on both sides of them.
 _AFFORDABLE, _SWAMPED = 0.8, 1.5
 
 

@@ -243,3 +243,13 @@ def test_closing_destroys_the_holders_key(tmp_path):
     assert not any(secret in file.read_bytes() for file in home.iterdir())
     world.holders[0] = Node(Ledger.open(home), world.run)
     assert "closed" in reason(world.ask_holder(0, [(0, uploads)]))
+
+
+def test_the_last_round_destroys_the_key_though_the_server_never_closes():
+    world = World(np.zeros((3, 3)))
+    early, last = (world.uploads(range(3), round_number=number) for number in (1, 5))
+    answer, ledger = world.ask_holder(0, [(0, last)], 5), world.holders[0].ledger
+    world.holders[0] = Node(ledger, world.run)
+    assert ledger.recall(world.run.hash, "holder key") is None
+    assert world.ask_holder(0, [(0, last)], 5) == answer
+    assert "destroyed" in reason(world.ask_holder(0, [(0, early)]))

@@ -19,7 +19,7 @@ def test_the_command_finds_the_noise_and_gives_both_epsilons():
     assert 0.9999 < figures["epsilon"] <= 1 < figures["epsilon_if_all_collude"]
     assert (figures["groups"], figures["smallest_group"], figures["colluders"]) == (5, 78, 38)
     assert (figures["dropouts_per_group"], figures["holders_down"]) == (8, 1)
-    assert "at most 38 client(s)" in " ".join(secagg("plan", HOUSEHOLDS).stdout.split())
+    assert "at most 38 clients" in " ".join(secagg("plan", HOUSEHOLDS).stdout.split())
 
 
 @pytest.mark.parametrize("epsilon", [0.01, 50, 1000])

@@ -17,7 +17,7 @@ from secagg.ledger.store import Ledger
 from secagg.protocol import messages, sizes
 from secagg.protocol.messages import Answer, Hello, Open, Train, Upload
 from secagg.server.grouping import draw_groups
-from secagg.server.robust import trimmed_mean
+from secagg.server.robust import trimmed_mean, trimmed_per_side
 from secagg.server.rounds import Server
 
 
@@ -146,7 +146,7 @@ def test_a_lying_holder_is_noticed_through_the_spare_answer():
 
     world.network.tamper = lie
     (group,) = world.server().run_round().entry.groups
-    assert (group.outcome, group.reason) == ("lost", "the key holders' answers disagree")
+    assert group.outcome == "lost" and "answers disagree" in group.reason
 
 
 def test_a_node_cannot_take_anothers_place_by_replaying_its_greeting():
@@ -158,19 +158,21 @@ def test_a_node_cannot_take_anothers_place_by_replaying_its_greeting():
     assert server.roster._addresses["c0"] == 4
 
 
-def test_one_outlying_group_of_five_is_trimmed():
+@pytest.mark.parametrize("offline", [set(), {"c8", "c9"}])
+def test_an_outlying_group_is_trimmed_even_with_another_missing(offline):
     updates = np.full((10, 3), 0.1)
     updates[0] = -0.5
-    assert World(updates, groups=5).server().run_round().update == pytest.approx(
-        [0.1] * 3, abs=1e-6
-    )
+    world = World(updates, groups=5)
+    world.network.offline = offline
+    assert world.server().run_round().update == pytest.approx([0.1] * 3, abs=1e-6)
 
 
 @given(st.integers(1, 12), st.sampled_from([0, 0.1, 0.2, 0.25, 0.49]))
 def test_trimming_agrees_with_scipy(groups, trim):
     means = np.random.default_rng(groups).normal(size=(groups, 5))
     expected = stats.trim_mean(means, trim, axis=0)
-    np.testing.assert_allclose(trimmed_mean(list(means), [3.0] * groups, trim), expected)
+    per_side = trimmed_per_side(groups, trim)
+    np.testing.assert_allclose(trimmed_mean(list(means), [3.0] * groups, per_side), expected)
 
 
 def test_groups_stay_within_bounds_whoever_is_online():

@@ -86,7 +86,7 @@ def test_failed_training_looks_like_any_other_reply(trainer, caplog):
 
 def test_the_budget_covers_all_of_a_sites_runs():
     """30 rounds at multiplier 5 cost 4.866, however they are split."""
-    budget = Budget(4.87, 1e-5)
+    budget = Budget(4.87, 1e-5, "stated")
     world = World(np.ones((3, 2)), noise_multiplier=5, rounds=20, budget=budget)
     ledger, training = (
         world.sites[0].ledger,
@@ -110,6 +110,7 @@ def test_the_budget_covers_all_of_a_sites_runs():
 
 def test_a_policy_refuses_what_it_should():
     noised, bare = World(np.ones((4, 2)), noise_multiplier=5), World(np.ones((4, 2)))
+    frail = World(np.ones((4, 2)), noise_multiplier=5, holders=3, threshold=2)
 
     def pins(world):
         return {holder.key for holder in world.run.manifest.holders}
@@ -118,15 +119,16 @@ def test_a_policy_refuses_what_it_should():
         (noised, Policy(NO_CAP, pins(bare)), "does not pin"),
         (bare, Policy(NO_CAP, pins(bare)), "adds no noise"),
         (bare, Policy(Budget(9, 1e-5), pins(bare), unsafe_allow_no_noise=True), "budget"),
+        (frail, Policy(NO_CAP, pins(frail)), "withstands 0 colluding"),
         (noised, Policy(NO_CAP, pins(noised), least_colluders=1), "asks for 1"),
-        (noised, Policy(Budget(1, 1e-5), pins(noised)), "budget"),
-        (noised, Policy(Budget(2, 1e-5, "all"), pins(noised)), "budget"),
+        (noised, Policy(Budget(1, 1e-5, "stated"), pins(noised)), "budget"),
+        (noised, Policy(Budget(2, 1e-5), pins(noised)), "budget"),
     ]:
         run, ledger = another(world.run), world.sites[0].ledger
         with pytest.raises(Refusal, match=cause):
             Node(ledger, run, (policy, None))
         assert ledger.find(Joined, run.hash) is None
-    policy = Policy(Budget(2, 1e-5), pins(noised))
+    policy = Policy(Budget(2, 1e-5, "stated"), pins(noised))
     assert not Node(noised.sites[0].ledger, another(noised.run), (policy, None)).finished
 
 
@@ -151,6 +153,14 @@ def test_a_policy_refuses_what_it_should():
 def test_unsafe_manifests_are_refused(edit, cause):
     with pytest.raises(InputError, match=cause):
         edited(World(np.ones((4, 2)), noise_multiplier=1).run, edit)
+
+
+def test_a_manifest_has_one_reading_and_fits_one_line():
+    text = World(np.ones((4, 2)), noise_multiplier=1).run.text
+    with pytest.raises(InputError, match="key twice"):
+        Run.parse(text.replace(b'"terms":{', b'"terms":{"noise_multiplier":50,'))
+    with pytest.raises(InputError, match="one line"):
+        Run.parse(text + b"\n")
 
 
 def test_three_sites_can_be_their_own_key_holders():

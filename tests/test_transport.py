@@ -163,14 +163,21 @@ def test_a_message_over_the_limit_is_refused_and_the_limit_named(net):
     assert net.post("/v1/fleet/pull-messages", content=b"\xff").status_code == 400
 
 
-@pytest.mark.parametrize("fault", ["stalls", "sends other records"])
+@pytest.mark.parametrize("fault", ["stalls", "sends another record", "sends many parts"])
 def test_one_nodes_broken_reply_does_not_hold_up_the_others(net, fault):
+    refusals = []
+
     def misbehave(connection):
         while not (message := connection.receive()):
             pass
-        records = {str(i): ConfigRecord({"x": i}) for i in range(3)}
+        records = {str(i): ConfigRecord({"x": i}) for i in range(3 if "many" in fault else 1)}
         if fault != "stalls":
-            return connection.send(Message(RecordDict(records), reply_to=message))
+            for _ in range(2):
+                try:
+                    connection.send(Message(RecordDict(records), reply_to=message))
+                except httpx.HTTPStatusError as error:
+                    refusals.append(error.response.text)
+            return
         reply = Message(RecordDict(), reply_to=message)
         reply.metadata.__dict__["_message_id"] = reply.object_id
         connection.fleet.PushMessages(
@@ -190,6 +197,8 @@ def test_one_nodes_broken_reply_does_not_hold_up_the_others(net, fault):
         server = Server(world.federation.server, world.run, GridNetwork(net.grid, 3), world.model)
         assert server.roster.refresh() == {"c0"}
         thread.join()
+    if fault != "stalls":
+        assert ("distinct parts" if "many" in fault else "only once") in refusals[-1]
 
 
 def test_a_run_over_mutual_tls_with_a_node_that_restarts(net, tmp_path):

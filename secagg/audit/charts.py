@@ -18,7 +18,7 @@ def by_round(
 ) -> Markup:
     """One curve, from round 0, against some fixed levels."""
     with rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 11}):
-        figure = Figure(figsize=(7, 3.8), layout="constrained")
+        figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         axes.plot(values, color="#14508c", linewidth=2, label=name)
         styles = itertools.cycle(zip(_DASHES, _COLOURS, strict=True))
@@ -27,7 +27,7 @@ def by_round(
         axes.set(xlabel="Round", ylabel=axis_label, xlim=(0, max(len(values) - 1, 1)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
         svg = io.StringIO()
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(svg, format="svg", metadata=metadata)

@@ -34,7 +34,7 @@ def render(audit: Audit, results: Mapping[str, Any]) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["epsilon"] = format_epsilon
-    environment.filters["figure"] = lambda value: "n/a" if value is None else f"{value:.4g}"
+    environment.filters["figure"] = lambda value: "n/a" if value is None else f"{value:#.4g}"
     return environment.get_template("report.html").render(
         audit=audit,
         manifest=audit.run.manifest,

@@ -11,14 +11,18 @@ LIMITS = (
 )
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def guarantee(terms: Terms, holders: int) -> list[str]:
     if terms.noise_multiplier == 0:
         return [NO_GUARANTEE]
     return [
         f"Everything that one client holds is protected at epsilon "
         f"{format_epsilon(terms.epsilon('stated'))} and delta {terms.delta:g}, over at most "
-        f"{terms.rounds} round(s), if at most {terms.colluders} client(s) and "
-        f"{terms.colluding_holders(holders)} key holder(s) side with the server.",
+        f"{counted(terms.rounds, 'round')}, if at most {counted(terms.colluders, 'client')} and "
+        f"{counted(terms.colluding_holders(holders), 'key holder')} side with the server.",
         f"If everybody else colludes, epsilon is {format_epsilon(terms.epsilon('all'))}.",
         "Both compare the client's real updates with updates of zero.",
     ]

@@ -37,6 +37,7 @@ def verify(ledger: Path, manifest: str, as_json: bool) -> None:
             "Rounds": figures["rounds"],
             "Clients": figures["clients"],
             "Most epsilon spent": f"{format_epsilon(audit.spent(most))}, in {most} round(s)",
+            "  if all collude": format_epsilon(audit.spent(most, "all")),
             "Groups not used": figures["groups_not_used"],
             "Final model": audit.model,
             "Last entry": audit.head,

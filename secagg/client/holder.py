@@ -33,22 +33,25 @@ from secagg.protocol.messages import (
     SealedShare,
 )
 
-_SECRET = "holder key"
+_SECRET, _LAST_ANSWER = "holder key", "last answer"
 
 
 class Holder:
     def __init__(self, ledger: Ledger, run: Run) -> None:
-        """Join the run, with a new encryption key that lasts until the run is closed."""
+        """Join the run, with a new encryption key that lasts until its last round, or its close."""
         self._ledger, self._run, self._name = ledger, run, ledger.signer.name
         if self._name not in run.manifest.holder_index:
             raise Refusal(f"{self._name!r} is not a key holder of this run")
         self._index = run.manifest.holder_index[self._name]
         with ledger.transaction():
             membership.join(ledger, run)
-            if not membership.is_closed(ledger, run) and not ledger.recall(run.hash, _SECRET):
+            started = ledger.recall(run.hash, _SECRET) or ledger.last_round(Answered, run.hash)
+            if not started and not membership.is_closed(ledger, run):
                 ledger.remember(run.hash, _SECRET, sealing.new_secret())
 
-    def signed_key(self) -> Signed[HolderKey]:
+    def signed_key(self) -> Signed[HolderKey] | None:
+        if not self._ledger.recall(self._run.hash, _SECRET):
+            return None
         return self._ledger.signer.sign(HolderKey(self._run.hash, self._name, self._key().public))
 
     def answer(self, request: Open) -> bytes:
@@ -60,7 +63,9 @@ class Holder:
         # 1.
         _refuse_repeats(request.groups)
         # 2.
-        self._is_repeat(opening)
+        is_last = opening.round == self._run.manifest.terms.rounds
+        if self._is_repeat(opening) and is_last:
+            return self._ledger.recall(self._run.hash, _LAST_ANSWER) or b""
         # 3.
         headers = [[self._verified(share) for share in group.shares] for group in request.groups]
         # 4.
@@ -73,18 +78,23 @@ class Holder:
         receipt = self._ledger.signer.sign(
             Receipt(self._run.hash, opening.round, self._name, opening.groups, groups)
         )
+        sums = {group.group: total for group, total in results if total}
+        answer = messages.encode(Answer(receipt, sums))
         # 5.
         with self._ledger.transaction():
             if not self._is_repeat(opening):
                 self._ledger.append(Answered(self._run.hash, opening.round, receipt))
-        sums = {group.group: total for group, total in results if total}
-        return messages.encode(Answer(receipt, sums))
+            if is_last:
+                # A dishonest server would never say that the run is over.
+                self._ledger.remember(self._run.hash, _LAST_ANSWER, answer)
+                self._ledger.forget(self._run.hash, _SECRET)
+        return answer
 
     def _key(self) -> sealing.OpeningKey:
         # Read for each use, so that closing the run leaves no copy in this object.
         secret = self._ledger.recall(self._run.hash, _SECRET)
         if secret is None:
-            raise Refusal("the run is closed")
+            raise Refusal("the run is over, and its key is destroyed")
         return sealing.OpeningKey(secret)
 
     def _is_repeat(self, opening: Opening) -> bool:

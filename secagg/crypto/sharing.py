@@ -48,7 +48,9 @@ def join(shares: Mapping[int, Residues], threshold: int) -> Residues:
     defining = {holder: shares[holder] for holder in holders[:threshold]}
     for spare in holders[threshold:]:
         if not np.array_equal(_value_at(spare + 1, defining), shares[spare]):
-            raise VerificationError("the key holders' answers disagree")
+            raise VerificationError(
+                "the answers disagree: a client's shares or a key holder's sum is wrong"
+            )
     return _value_at(0, defining)
 
 

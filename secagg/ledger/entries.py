@@ -54,7 +54,7 @@ class Answered(AboutRun, frozen=True):
 class GroupRecord(Record, frozen=True):
     group: int
     headers: tuple[Signed[Header], ...]
-    # "used" and "screened" groups were opened; a "lost" one was not.
+    # What the server did. Any group with enough receipts was released to it, even a "lost" one.
     outcome: Literal["used", "screened", "lost"]
     reason: str | None = None
 

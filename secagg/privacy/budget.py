@@ -10,11 +10,14 @@ from secagg.privacy.accounting import Collusion, SpreadGaussian, epsilon_of
 
 @dataclass(frozen=True)
 class Budget:
-    """A Gaussian-DP filter. `collusion` says which of the two epsilons the cap limits."""
+    """A Gaussian-DP filter. `collusion` says which of the two epsilons the cap limits.
+
+    The default trusts nobody. "stated" trusts the operator not to have invented members.
+    """
 
     epsilon: float
     delta: float
-    collusion: Collusion = "stated"
+    collusion: Collusion = "all"
 
     def check(self, charges: Iterable[tuple[SpreadGaussian, int]]) -> None:
         """Refuse unless these mechanisms, each for its number of rounds, fit together."""

@@ -1,5 +1,6 @@
 """The manifest: everything about a run that is public and fixed before it starts."""
 
+import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -187,6 +188,12 @@ class Manifest(Settings):
         return {party.name: party.key for party in (self.server, *self.holders, *self.members)}
 
 
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> None:
+    """A person could read one value while the parser takes the other."""
+    if len(dict(pairs)) != len(pairs):
+        raise InputError("the manifest gives a key twice")
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """A checked manifest, with the exact bytes whose hash names the run."""
@@ -198,9 +205,16 @@ class Run:
     @classmethod
     def parse(cls, text: bytes) -> Self:
         try:
-            return cls(Manifest.model_validate_json(text), text, digest(text))
+            manifest = Manifest.model_validate_json(text)
         except ValidationError as error:
             raise InputError(list_problems("the manifest", problems_in(error))) from None
+        # It goes byte for byte into one line of a ledger.
+        if text != text.strip() or len(text.splitlines()) > 1:
+            raise InputError(
+                "a manifest is one line of JSON with no space round it; was it edited?"
+            )
+        json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+        return cls(manifest, text, digest(text))
 
     @classmethod
     def create(cls, terms: Terms, **fields: Any) -> Self:

@@ -10,8 +10,8 @@ from secagg.protocol.manifest import Manifest
 def draw_groups(online: Iterable[str], manifest: Manifest) -> list[list[str]]:
     """Even, random groups within the manifest's bounds.
 
-    With members missing there are fewer groups, not smaller ones, so that each can still lose a
-    member. Members who fit in no group sit the round out and are not charged.
+    With members missing, groups shrink to the smallest size allowed, and then there are fewer.
+    Members who fit in no group sit the round out and are not charged.
     """
     terms, names = manifest.terms, list(online)
     secrets.SystemRandom().shuffle(names)

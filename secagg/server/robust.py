@@ -25,13 +25,16 @@ def trimmed_per_side(groups: int, trim: float) -> int:
 
 
 def trimmed_mean(
-    means: Sequence[NDArray[np.float64]], weights: Sequence[float], trim: float
+    means: Sequence[NDArray[np.float64]], weights: Sequence[float], per_side: int
 ) -> NDArray[np.float64]:
-    """In each coordinate, drop the highest and lowest groups and take the rest's weighted mean."""
+    """In each coordinate, drop the highest and lowest groups and take the rest's weighted mean.
+
+    Losing a group does not lower `per_side`, as long as one mean is left to keep.
+    """
     if len(means) == 1:
         return means[0]
     values, kept_weights = np.stack(means), np.array(weights)
-    if cut := trimmed_per_side(len(means), trim):
+    if cut := min(per_side, (len(means) - 1) // 2):
         kept = np.argsort(values, axis=0)[cut:-cut]
         values, kept_weights = np.take_along_axis(values, kept, axis=0), kept_weights[kept]
     return np.average(values, axis=0, weights=kept_weights)

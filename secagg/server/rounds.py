@@ -144,5 +144,6 @@ class Server:
             else:
                 reason = "the sum is longer than honest members could make it"
                 records.append(GroupRecord(index, headers, "screened", reason))
-        update = robust.trimmed_mean(means, weights, manifest.server_rule.trim) if means else None
+        per_side = robust.trimmed_per_side(manifest.terms.groups, manifest.server_rule.trim)
+        update = robust.trimmed_mean(means, weights, per_side) if means else None
         return tuple(records), update

@@ -34,7 +34,7 @@ def _sites(run: Run, work: Path) -> list[Node]:
     model = models.forecaster(ForecastSettings.model_validate(task["model"]))
     training = LocalTraining.model_validate(task["training"])
     trainers = Cohort(model, split_windows(readings)[0], training).trainers()
-    policy = agreeing_policy(run, Budget(CONFIG.privacy.epsilon, CONFIG.privacy.delta))
+    policy = agreeing_policy(run, Budget(CONFIG.privacy.epsilon, CONFIG.privacy.delta, "stated"))
     return [
         Node(Ledger.open(work / name), run, (policy, trainer))
         for name, trainer in zip(readings.meters, trainers, strict=True)

@@ -19,10 +19,11 @@ def holder_names(count: int) -> list[str]:
 
 
 def agreeing_policy(run: Run, budget: Budget) -> Policy:
-    """The policy of a site on this machine, which made the holders' keys itself."""
+    """The policy of a site on this machine, which made every other party itself."""
     return Policy(
         budget,
         holder_keys={holder.key for holder in run.manifest.holders},
+        least_colluding_holders=0,
         unsafe_allow_no_noise=run.manifest.terms.noise_multiplier == 0,
     )
 

@@ -41,7 +41,7 @@ def simulate(config: Config, readings: Readings, out: Path, progress: Progress) 
         **experiment.manifest_fields(),
     )
     with closing(federation):
-        budget = Budget(config.privacy.epsilon, config.privacy.delta)
+        budget = Budget(config.privacy.epsilon, config.privacy.delta, "stated")
         nodes = federation.nodes(budget, experiment.cohort.trainers())
         network = GridNetwork(InProcessGrid(list(map(client_app, nodes))), deadline=0)
         server = Server(federation.server, federation.run, network, experiment.initial_model)

@@ -11,6 +11,8 @@ from secagg.client.node import Node
 
 _RECORD, _FIELD, _ACTION = "secagg", "message", "secagg"
 _POLL_SECONDS = 0.05
+# The message, its record dictionary and its one record.
+OBJECTS_IN_A_MESSAGE = 3
 
 
 def _content(data: bytes) -> RecordDict:

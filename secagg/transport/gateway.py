@@ -9,7 +9,7 @@ import asyncio
 import base64
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -20,12 +20,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.common.constant import TIMESTAMP_HEADER
 from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
+from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from google.protobuf.message import DecodeError
 
 from secagg.errors import SecaggError
 from secagg.pki.authority import Credentials
 from secagg.pki.tls import mutual_tls
+from secagg.transport.apps import OBJECTS_IN_A_MESSAGE
 
 _FLEET_CALLS = (
     "register-node",
@@ -51,6 +53,7 @@ class Gateway:
     ) -> None:
         self._superlink, self._size_limit = superlink, size_limit
         self._mail: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._replies_owed: Counter[str] = Counter()
         self._loop = asyncio.new_event_loop()
         try:
             self._loop.run_until_complete(self._start(credentials, host, port))
@@ -104,13 +107,19 @@ class Gateway:
         if tls is None:
             raise web.HTTPBadRequest(text="the connection is closed")
         headers = {key: request.headers[key] for key in _PASSED_HEADERS if key in request.headers}
-        headers[FLEET_HTTP_PUBLIC_KEY_HEADER] = _flower_key(tls.getpeercert(binary_form=True))
+        caller = _flower_key(tls.getpeercert(binary_form=True))
+        headers[FLEET_HTTP_PUBLIC_KEY_HEADER] = caller
         body = await request.read()
         try:
             if call == "pull-messages":
-                return await self._poll(body, headers)
+                response = await self._poll(body, headers)
+                self._replies_owed[caller] += response.status == 200 and bool(response.body)
+                return response
             if call == "push-messages":
-                _check_sender(PushMessagesRequest.FromString(body))
+                _check_reply(PushMessagesRequest.FromString(body))
+                if self._replies_owed[caller] < 1:
+                    raise web.HTTPForbidden(text="a node may reply only once to each message")
+                self._replies_owed[caller] -= 1
         except DecodeError:
             raise web.HTTPBadRequest(text="the message is malformed") from None
         return await self._forward(call, body, headers)
@@ -148,7 +157,13 @@ def _flower_key(certificate: bytes) -> str:
     return base64.b64encode(public_key_to_bytes(key)).decode()
 
 
-def _check_sender(push: PushMessagesRequest) -> None:
-    """SuperLink authenticates the calling node, but takes a reply's sender on trust."""
-    if any(message.metadata.src_node_id != push.node.node_id for message in push.messages_list):
-        raise web.HTTPForbidden(text="a node may send only its own replies")
+def _check_reply(push: PushMessagesRequest) -> None:
+    """SuperLink authenticates the calling node, but takes a reply's sender and parts on trust."""
+    if [message.metadata.src_node_id for message in push.messages_list] != [push.node.node_id]:
+        raise web.HTTPForbidden(text="a node may send only its own replies, one at a time")
+    parts = [p.object_id for tree in push.message_object_trees for p in iterate_object_tree(tree)]
+    roots = [tree.object_id for tree in push.message_object_trees]
+    if roots != [push.messages_list[0].metadata.message_id] or not (
+        len(set(parts)) == len(parts) <= OBJECTS_IN_A_MESSAGE
+    ):
+        raise web.HTTPForbidden(text=f"a reply has at most {OBJECTS_IN_A_MESSAGE} distinct parts")

@@ -30,11 +30,10 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
+from secagg.transport.apps import OBJECTS_IN_A_MESSAGE
 from secagg.transport.heartbeat import Heartbeat
 
 _log = logging.getLogger(__name__)
-# A message, its record dictionary and its one record.
-_OBJECTS_IN_A_REPLY = 3
 # SuperLink carries messages only within a run, and a run needs an app. This one has no code.
 _EMPTY_APP = """
 [project]
@@ -80,11 +79,7 @@ class LinkGrid(HttpGrid):
         self._arriving = {id_: reply for id_, reply in self._arriving.items() if id_ in wanted}
         # SuperLink announces a reply once, and then forgets the message that it answers.
         if unannounced := wanted - self._arriving.keys():
-            news = self._runtime_client.PullMessages(
-                PullAppMessagesRequest(message_ids=unannounced)
-            )
-            for reply, tree in zip(news.messages_list, news.message_object_trees, strict=True):
-                self._arriving[reply.metadata.reply_to_message_id] = tree, {}
+            yield from self._listen(unannounced)
         for message_id, (tree, contents) in list(self._arriving.items()):
             try:
                 message = self._assemble(tree, contents)
@@ -106,9 +101,25 @@ class LinkGrid(HttpGrid):
             )
             yield message
 
+    def _listen(self, message_ids: set[str]) -> list[Message]:
+        """Note new replies. Gives an empty reply for each message that can no longer get one."""
+        try:
+            news = self._runtime_client.PullMessages(
+                PullAppMessagesRequest(message_ids=message_ids)
+            )
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != httpx.codes.INTERNAL_SERVER_ERROR:
+                raise
+            # Nodes acting together can link their replies' parts into more than it can list.
+            _log.warning("SuperLink has lost up to %d replies", len(message_ids))
+            return list(map(_empty_reply, message_ids))
+        for reply, tree in zip(news.messages_list, news.message_object_trees, strict=True):
+            self._arriving[reply.metadata.reply_to_message_id] = tree, {}
+        return []
+
     def _assemble(self, tree: ObjectTree, contents: dict[str, bytes]) -> Message:
         object_ids = [part.object_id for part in iterate_object_tree(tree)]
-        if len(object_ids) > _OBJECTS_IN_A_REPLY:
+        if len(object_ids) > OBJECTS_IN_A_MESSAGE:
             raise ValueError(f"it has {len(object_ids)} parts")
         pull = make_pull_object_fn_protobuf(
             self._runtime_client.PullObject, self.node, self.run.run_id
