@@ -15,6 +15,11 @@ import numpy as np
 import tenseal
 
 import secagg
+from secagg.privacy.budget import Budget
+from secagg.protocol.arrays import describe
+from secagg.protocol.manifest import Terms
+from secagg.server.rounds import Server
+from secagg.study.federation import DirectNetwork, Federation
 from secagg.transport.in_process import InProcessGrid  # Also turns Flower's telemetry off.
 
 # isort: split
@@ -32,8 +37,28 @@ REPEATS = 5
 SIZES = ["50x100000", "430x441", "10x1000000"]
 
 
-def ours(updates, noise_multiplier=1.0):
-    """Includes making every key, ledger and the manifest, which a real run does only once."""
+def our_round(updates):
+    """A round of a run that is under way, with noise, signatures and ledgers."""
+    clients, model = len(updates), np.zeros_like(updates[0])
+    terms = Terms(
+        rounds=3, clip_norm=1, noise_multiplier=1, delta=1e-5, groups=1,
+        smallest_group=clients, largest_group=clients, colluders=0, threshold=3,
+    )  # fmt: skip
+    weights = {f"client-{index}": 1 for index in range(clients)}
+    federation = Federation.create(
+        terms, weights, holders=4, server_rule={}, task={}, arrays=describe([model])
+    )
+    trainers = [lambda *_, update=update: update for update in updates]
+    network = DirectNetwork(federation.nodes(Budget(100, 1e-5), trainers))
+    server = Server(federation.server, federation.run, network, model)
+    server.run_round()
+    start = time.process_time()
+    mean = server.run_round().update
+    return time.process_time() - start, max(network.most_sent[4:]), mean
+
+
+def our_call(updates, noise_multiplier=1.0):
+    """Also makes every key and ledger and the manifest, which a run does only once."""
     start = time.process_time()
     result = secagg.private_mean(updates, clip_norm=1, noise_multiplier=noise_multiplier)
     return time.process_time() - start, result.upload_bytes, result.mean
@@ -119,8 +144,13 @@ def measure(clients, values):
     updates = np.random.default_rng().standard_normal((clients, values), np.float32)
     updates /= np.linalg.norm(updates, axis=1, keepdims=True) * 1.0001
     truth = updates.mean(axis=0, dtype=np.float64)
-    methods = {"secagg": ours, "TenSEAL": flare_tenseal, "SecAgg+": flower_secaggplus}
-    means = {"secagg": ours(updates, noise_multiplier=0)[2]}
+    methods = {
+        "secagg": our_round,
+        "private_mean": our_call,
+        "TenSEAL": flare_tenseal,
+        "SecAgg+": flower_secaggplus,
+    }
+    means = dict.fromkeys(["secagg", "private_mean"], our_call(updates, noise_multiplier=0)[2])
     seconds, upload = {name: [] for name in methods}, {}
     for _ in range(REPEATS):
         for name, method in methods.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from secagg.crypto.signing import digest
-from secagg.ledger.store import Ledger
+from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.privacy.budget import Budget
 from secagg.protocol import messages
 from secagg.protocol.arrays import describe
@@ -71,7 +71,7 @@ class World:
             Terms(**usual | terms),
             {f"c{i}": weights[i] if weights else 1 for i in range(clients)},
             holders,
-            (lambda name: Ledger.create(home / name, name)) if home else Ledger.in_memory,
+            (lambda name: Ledger.create(home / name, name)) if home else MemoryLedger,
             server_rule={"final_rate_share": 1},
             task={},
             arrays=describe([self.model]),

@@ -56,6 +56,12 @@ def test_non_finite_updates_are_not_encoded(bad):
         Encoding.finest(1, 1, 1, 1).encode(np.array([0.5, bad, 0.1]), 1)
 
 
+def test_an_update_whose_squares_overflow_keeps_its_direction():
+    encoding = Encoding.finest(1, 0, 1, 1)
+    decoded = encoding.decode(encoding.encode(np.array([3e300, -4e300]), 1))
+    assert decoded == pytest.approx([0.6, -0.8])
+
+
 def test_the_integer_norm_is_checked_after_the_cast():
     with pytest.raises(UnusableUpdate, match="longer than the clip norm"):
         Encoding.finest(1, 1, 1, 10).encode(np.ones(9), weight=1.01)

@@ -156,6 +156,7 @@ def test_the_demo_beats_the_last_value_and_cleans_up(tmp_path):
     demo = start_demo(tmp_path)
     progress = demo.communicate()[1]
     assert demo.returncode == 0 and "Round 8/8" in progress, progress
+    assert "key holder '" not in progress
     summary = summary_of(tmp_path / "out")
     assert summary["metrics"]["mae"] < summary["baselines"]["last_value"]["mae"]
     assert summary["groups_not_used"] == 0 and "generated" in summary["data"]["source"]

@@ -218,5 +218,4 @@ def test_memory_stays_flat_over_100_rounds_of_50_clients():
         objects.append(sys.getallocatedblocks())
     # Keeping one object for each reply would add 4,000.
     assert objects[-1] - objects[0] < 1000
-    state = server.ledger._database.execute("SELECT name FROM state").fetchall()
-    assert state == [("model",)]
+    assert [name for _, name in server.ledger._state] == ["model"]

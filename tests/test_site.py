@@ -16,7 +16,7 @@ from secagg.client.node import Node
 from secagg.client.policy import Policy
 from secagg.errors import InputError, Refusal, SecaggError
 from secagg.ledger.entries import Charged, Joined
-from secagg.ledger.store import Ledger
+from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.privacy.budget import Budget
 from secagg.protocol import messages
 from secagg.protocol.manifest import NO_GUARANTEE, SINGLE_UPDATES, Run
@@ -236,7 +236,7 @@ def test_a_party_does_not_start_without_its_own_ledger(tmp_path, damage):
 
 @pytest.mark.parametrize("statement", ["DELETE FROM entries", "UPDATE entries SET line = ''"])
 def test_entries_are_append_only(statement):
-    ledger = Ledger.in_memory("a")
+    ledger = MemoryLedger("a")
     with pytest.raises(SecaggError, match="append only"), ledger.transaction():
         ledger._database.execute(statement)
 

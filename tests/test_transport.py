@@ -227,8 +227,8 @@ def test_a_run_over_mutual_tls_with_a_node_that_restarts(net, tmp_path):
 
 def test_a_killed_node_rejoins_with_the_same_certificate(net):
     killed = FleetConnection(net.credentials("bob"), net.address)
-    killed._heartbeat.close()
-    killed.fleet.close()
+    killed.sign_off = False
+    killed.close()
     with net.connect("bob") as restarted:
         assert restarted.node == killed.node
         assert restarted.node.node_id in net.grid.get_node_ids()

@@ -13,7 +13,7 @@ from support import World, secagg
 from secagg.audit.verifier import verify
 from secagg.errors import VerificationError
 from secagg.ledger.entries import NO_PREVIOUS, Created, parse_line, signed_line
-from secagg.ledger.store import Ledger
+from secagg.ledger.store import MemoryLedger
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_a_server_that_rewrites_and_signs_again_is_caught(world, edit, cause):
 
 
 def test_another_key_cannot_stand_in_for_the_server(world):
-    forger = Ledger.in_memory(world.signer.name).signer
+    forger = MemoryLedger(world.signer.name).signer
     lines = signed_again(
         world, lambda events: events.__setitem__(0, Created(forger.name, forger.public_key)), forger
     )

@@ -60,7 +60,8 @@ def multiply(blocks: Residues, factor: Residues) -> NDArray[np.int64]:
     """
     # SEAL's binding takes and gives lists. "L" is the fastest way from a list to 64-bit words.
     coefficients = array.array("L")
-    wide: NDArray[np.uint64] = np.multiply(blocks, factor, dtype=np.uint64)
+    wide: NDArray[np.uint64] = blocks.astype(np.uint64)
+    wide *= factor.astype(np.uint64)
     products = reduce(wide).view(np.int64)
     # The transform takes values up to 2Q, and Python converts integers of one length faster.
     products += Q

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Self, TypeVar, cast
@@ -49,13 +50,6 @@ class Ledger:
         self.signer = signer
 
     @classmethod
-    def in_memory(cls, name: str) -> Self:
-        """For simulation, where no party outlives its process."""
-        database = _connect(":memory:")
-        _empty_ledger().backup(database)
-        return cls._begin(database, Signer(name, Ed25519PrivateKey.generate()))
-
-    @classmethod
     def create(cls, home: Path, name: str) -> Self:
         if (home / KEY_FILE).exists() or (home / LEDGER_FILE).exists():
             raise InputError(f"{home} already holds a party's key or ledger")
@@ -65,14 +59,13 @@ class Ledger:
         create_private(home / LEDGER_FILE, b"")
         database = _connect_file(home / LEDGER_FILE)
         database.executescript(_SCHEMA)
-        return cls._begin(database, Signer(name, key))
-
-    @classmethod
-    def _begin(cls, database: sqlite3.Connection, signer: Signer) -> Self:
-        ledger = cls(database, signer)
-        with ledger.transaction():
-            ledger.append(Created(signer.name, signer.public_key))
+        ledger = cls(database, Signer(name, key))
+        ledger._begin()
         return ledger
+
+    def _begin(self) -> None:
+        with self.transaction():
+            self.append(Created(self.signer.name, self.signer.public_key))
 
     @classmethod
     def open(cls, home: Path) -> Self:
@@ -169,19 +162,43 @@ class Ledger:
         self._database.close()
 
 
+class MemoryLedger(Ledger):
+    """For simulation, where no party outlives its process. Working state is not copied."""
+
+    def __init__(self, name: str) -> None:
+        database = _connect(":memory:")
+        _empty_tables().backup(database)
+        super().__init__(database, Signer(name, Ed25519PrivateKey.generate()))
+        self._state: dict[tuple[str, str], bytes] = {}
+        self._begin()
+
+    def recall(self, run: str, name: str) -> bytes | None:
+        return self._state.get((run, name))
+
+    def remember(self, run: str, name: str, value: bytes | memoryview) -> None:
+        self._state[run, name] = bytes(value)
+
+    def forget(self, run: str, pattern: str) -> None:
+        self._state = {
+            key: value
+            for key, value in self._state.items()
+            if not (key[0] == run and fnmatchcase(key[1], pattern))
+        }
+
+
+@cache
+def _empty_tables() -> sqlite3.Connection:
+    """Copying these is quicker than making them for each of many simulated parties."""
+    database = _connect(":memory:")
+    database.executescript(_SCHEMA)
+    return database
+
+
 def _connect(address: str) -> sqlite3.Connection:
     # A party is set up in one thread and may be served by another, but never by two at once.
     return sqlite3.connect(
         address, uri=True, isolation_level=None, timeout=60, check_same_thread=False
     )
-
-
-@cache
-def _empty_ledger() -> sqlite3.Connection:
-    """Copying this is quicker than making the tables for each of many simulated parties."""
-    database = _connect(":memory:")
-    database.executescript(_SCHEMA)
-    return database
 
 
 def _connect_file(path: Path) -> sqlite3.Connection:

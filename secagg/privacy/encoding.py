@@ -19,7 +19,6 @@ _FEWEST_CLIP_STEPS = 2**8
 TAIL = 8
 # Keeps floating-point rounding from lifting a clipped update over the integer bound.
 _SHRINK = 1 - 1e-9
-_CHUNK = 16384
 
 
 class UnusableUpdate(Exception):
@@ -60,25 +59,19 @@ class Encoding:
 
     def encode(self, update: NDArray[Any], weight: float) -> NDArray[np.int32]:
         """Clip, weigh and round toward zero. The result's norm is at most `clip_steps`, exactly."""
-        peak = max(float(update.max()), -float(update.min()))
-        if not math.isfinite(peak):
-            raise UnusableUpdate("the update holds NaN or infinity")
-        encoded = np.zeros(len(update), np.int32)
-        if peak == 0:
-            return encoded
-        parts = [slice(start, start + _CHUNK) for start in range(0, len(update), _CHUNK)]
-
-        def relative(part: slice) -> NDArray[np.float64]:
-            # Squares of values in [-1, 1] cannot overflow, and the largest cannot underflow.
-            return np.divide(update[part], peak, dtype=np.float64)  # type: ignore[no-any-return]
-
-        relative_norm = math.sqrt(sum(_squared_norm(relative(part)) for part in parts))
-        factor = min(peak / self.clip_norm, 1 / relative_norm) * weight * self.clip_steps * _SHRINK
-        squares = 0
-        for part in parts:
-            encoded[part] = relative(part) * factor
-            squares += _exact_squared_norm(encoded[part])
-        if squares > self.clip_steps**2:
+        norm = math.sqrt(squared_norm(update))
+        if not math.isfinite(norm):
+            if not np.isfinite(update).all():
+                raise UnusableUpdate("the update holds NaN or infinity")
+            # Its squares overflow, so it is far too long, and only its direction counts.
+            return self.encode(update / np.abs(update).max() * self.clip_norm, weight)
+        factor = weight * self.clip_steps * _SHRINK / max(norm, self.clip_norm)
+        encoded = np.empty(len(update), np.int32)
+        np.multiply(update, factor, out=encoded, dtype=np.float64, casting="unsafe")
+        # The first test shows that the exact sum in the second cannot overflow.
+        if squared_norm(encoded) > 1.5 * 2.0**62 or (
+            int(np.einsum("i,i", encoded, encoded, dtype=np.int64)) > self.clip_steps**2
+        ):
             raise UnusableUpdate("the encoded update is longer than the clip norm")
         return encoded
 
@@ -90,12 +83,6 @@ class Encoding:
         return math.hypot(self.noise_steps, ERROR_DEVIATION) * math.sqrt(clients)
 
 
-def _squared_norm(values: NDArray[np.float64]) -> float:
-    # Not `dot`: BLAS would start threads that cost more than they save.
-    return float(np.einsum("i,i", values, values))
-
-
-def _exact_squared_norm(values: NDArray[np.int32]) -> int:
-    """Adds the squares' high and low halves apart, so that no input can overflow the sum."""
-    squares = np.square(values, dtype=np.int64)
-    return (int((squares >> 32).sum()) << 32) + int((squares & 0xFFFFFFFF).sum())
+def squared_norm(values: NDArray[Any]) -> float:
+    # In float64, so that float16 does not underflow. Not `dot`, which would copy and use threads.
+    return float(np.einsum("i,i", values, values, dtype=np.float64, casting="same_kind"))

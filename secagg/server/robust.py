@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from secagg.privacy.encoding import TAIL, Encoding
+from secagg.privacy.encoding import TAIL, Encoding, squared_norm
 
 
 def is_plausible(total: NDArray[np.int32], clients: int, weight: float, encoding: Encoding) -> bool:
@@ -15,8 +15,7 @@ def is_plausible(total: NDArray[np.int32], clients: int, weight: float, encoding
     Gaussian noise is longer than sqrt(d) + 8 deviations with probability under exp(-32).
     """
     noise = encoding.sum_deviation(clients) * (math.sqrt(len(total)) + TAIL)
-    squares = np.einsum("i,i", total, total, dtype=np.float64)
-    return math.sqrt(squares) <= weight * encoding.clip_steps + noise
+    return math.sqrt(squared_norm(total)) <= weight * encoding.clip_steps + noise
 
 
 def trimmed_per_side(groups: int, trim: float) -> int:

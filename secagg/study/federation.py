@@ -7,7 +7,7 @@ from typing import Any, Self
 from secagg.client.node import Node
 from secagg.client.policy import Policy
 from secagg.client.site import Trainer
-from secagg.ledger.store import Ledger
+from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.privacy.budget import Budget
 from secagg.protocol.manifest import Run, Terms
 
@@ -41,7 +41,7 @@ class Federation:
         terms: Terms,
         weights: Mapping[str, float],
         holders: int,
-        new_ledger: Callable[[str], Ledger] = Ledger.in_memory,
+        new_ledger: Callable[[str], Ledger] = MemoryLedger,
         **manifest_fields: Any,
     ) -> Self:
         """Make each party's key and ledger, and the manifest. The largest weight becomes 1."""

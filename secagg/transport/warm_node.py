@@ -51,6 +51,8 @@ class FleetConnection:
             interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
         )
         self.node = NodeId(node_id=self._activate(public_key_to_bytes(key.public_key())))
+        # Signing off lets a node restart at once, but SuperLink then drops its unread reply.
+        self.sign_off = True
         beat = SendNodeHeartbeatRequest(node=self.node, heartbeat_interval=INTERVAL_SECONDS)
         self._heartbeat = Heartbeat(lambda: self.fleet.SendNodeHeartbeat(beat))
 
@@ -105,8 +107,9 @@ class FleetConnection:
 
     def close(self) -> None:
         self._heartbeat.close()
-        with contextlib.suppress(httpx.HTTPError):
-            self.fleet.DeactivateNode(DeactivateNodeRequest(node_id=self.node.node_id))
+        if self.sign_off:
+            with contextlib.suppress(httpx.HTTPError):
+                self.fleet.DeactivateNode(DeactivateNodeRequest(node_id=self.node.node_id))
         self.fleet.close()
 
 
@@ -119,6 +122,7 @@ def run_node(node: Node, credentials: Credentials, address: str, stop: threading
             while not (node.finished or stop.is_set()):
                 if message := connection.receive():
                     connection.send(app(message, context))
+            connection.sign_off = not node.finished
     except httpx.HTTPStatusError as error:
         raise SecaggError(f"{address} refuses {node.name!r}: {error.response.text!r}") from None
     except httpx.HTTPError as error:
