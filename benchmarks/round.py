@@ -49,7 +49,7 @@ def our_round(updates):
         terms, weights, holders=4, server_rule={}, task={}, arrays=describe([model])
     )
     trainers = [lambda *_, update=update: update for update in updates]
-    network = DirectNetwork(federation.nodes(Budget(100, 1e-5), trainers))
+    network = DirectNetwork(federation.nodes(Budget(100, 1e-5, "stated"), trainers))
     server = Server(federation.server, federation.run, network, model)
     server.run_round()
     start = time.process_time()
