@@ -18,7 +18,8 @@ from secagg.protocol.manifest import (
     holder_problems,
 )
 from secagg.settings import Settings, list_problems, problems_in
-from secagg.tasks.settings import DataSettings, ForecastSettings, LocalTraining
+from secagg.tasks.data.settings import DataSettings
+from secagg.tasks.settings import ForecastSettings, LocalTraining
 
 _LEAST_EPSILON, _MOST_EPSILON = 1e-4, 1e6
 
@@ -82,9 +83,9 @@ class Config(Settings):
     federation: Parties = Parties()
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -97,7 +98,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     except ValidationError as error:
         problems += problems_in(error)
     if problems:
-        raise InputError(list_problems(f"the config {path}", problems))
+        raise InputError(list_problems(f"the config {path}" if path else "--set", problems))
     return config
 
 

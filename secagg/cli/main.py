@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -34,9 +35,14 @@ def _parser() -> argparse.ArgumentParser:
     plan = command(commands, "plan", "plan:plan", "show a config's noise, epsilon and costs")
     audit = group("audit", "check ledgers")
     verify = command(audit, "verify", "audit:verify", "check a ledger and recompute its epsilon")
+    data = group("data", "look at data files")
+    check = command(data, "check", "data:check", "show how a file is read, and what looks wrong")
 
+    check.add_argument("file", type=Path, metavar="FILE", help="a data file, or a folder of them")
+    check.add_argument("--config", type=Path, help="read it with this config's data section")
     for each in (simulate, plan):
         each.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    for each in (simulate, plan, check):
         each.add_argument(
             "--set",
             action="append",
@@ -45,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="change one key of the config, as in privacy.epsilon=3; may be repeated",
         )
-    simulate.add_argument("--data", type=Path, required=True, metavar="PATH", help="meter readings")
+    simulate.add_argument(
+        "--data", type=Path, required=True, metavar="PATH", help="a data file, or a folder of them"
+    )
     for each in (demo, simulate):
         each.add_argument(
             "--out",
@@ -58,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--manifest", required=True, metavar="HASH", help="the hash that the sites approved"
     )
-    for each in (plan, verify):
+    for each in (plan, verify, check):
         each.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
     return parser
 
@@ -69,6 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (log := logging.getLogger("secagg")).handlers:
         log.addHandler(logging.StreamHandler())
         log.propagate = False
+    # A name that the terminal cannot show must not stop the command.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Being told to stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -22,7 +22,7 @@ def demo(out: Path) -> None:
 def simulate(config: Path, overrides: list[str], data: Path, out: Path) -> None:
     settings = load_config(config, overrides)
     from secagg.study import simulation
-    from secagg.tasks.reading import read_meters
+    from secagg.tasks.data.loading import read_meters
 
     readings = read_meters(data, settings.data)
     _print_summary(simulation.simulate(settings, readings, out, _PROGRESS), out)

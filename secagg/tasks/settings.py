@@ -8,16 +8,6 @@ from secagg.settings import Settings
 from secagg.tasks.windows import FEATURES
 
 
-class DataSettings(Settings):
-    meter: str = "meter"
-    time: str = "hour"
-    value: str = "kwh"
-    unit: str = "kWh"
-    steps_per_day: int = Field(24, ge=1, le=1440)
-    test_from: int | None = None
-    test_fraction: float = Field(0.2, gt=0, lt=1)
-
-
 class ForecastSettings(Settings):
     kind: Literal["forecast"] = "forecast"
     hidden_units: int = Field(4, ge=1, le=4096)
