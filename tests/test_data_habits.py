@@ -102,6 +102,8 @@ SAME = {
     "mac lines": text().replace("\n", "\r"),
     "title": "Meter export, March\n\n" + text(),
     "export details": "Exported,2024-01-05\nRows,96\nFrom,2023-03-12,00:00\n" + text(),
+    "wider export details": "Id,Kind,From,To,Unit\n77,Load,12/03/2023,13/03/2023,kWh\n" + text(),
+    "a usual total": text([[*HEAD, "kind"], *([*row, "Total"] for row in BODY)]),
     "separator line": "sep=;\n" + text(separator=";"),
     "group names": text([["", "Reading", "Reading"], HEAD, *BODY]),
     "units": text([HEAD, ["", "", "kWh"], *BODY]),
@@ -223,6 +225,8 @@ UNCLEAR = [
     (changed(9, 2, '"5'), "line 10: a quotation mark", None),
     (changed(0, 2, "power"), "data.value = 'kwh' is not a column", {"value": "power"}),
     (text(rows(lambda t: str(TIMES.index(t)))), "line 2: .*data.time_step", {"time_step": "1h"}),
+    (changed(9, 2, "3.4e38"), "line 10: '3.4e38'", None),
+    (text(separator=" ").replace('"', ""), "data.separator", None),
     (text([HEAD]), "no data rows", None),
     ("", "is empty", None),
     (bytes(range(256)) * 9, "does not look like text", None),
@@ -397,9 +401,13 @@ def test_the_test_boundary_is_a_time_of_the_data(save):
         read_meters(save(text()), DataSettings(**LONG, test_from=24))
 
 
-def test_one_meter_under_two_spellings_is_reported(save):
-    problems = check(save(changed(9, 0, "7")), DataSettings()).problems
-    assert any("'007', '7' count as different meters" in problem for problem in problems)
+@pytest.mark.parametrize(("row", "name"), [(9, "7"), (9, "7.0"), (60, "MÜLLER.")])
+def test_one_meter_under_two_spellings_is_not_silently_two_clients(save, row, name):
+    path = save(changed(row, 0, name))
+    with pytest.raises(InputError, match=rf"line {row + 1}: .*data\.similar_names"):
+        read(path)
+    assert_clean(read(path, similar_names="same"))
+    assert len(read(path, similar_names="different").meters) == 3
 
 
 # --- Limits

@@ -59,6 +59,7 @@ def check(path: Path, settings: DataSettings) -> Check:
 def _check_series(columns: Columns, result: Check) -> None:
     table = columns.table
     time = [table.column(name, "data.time") for name in table.settings.time]
+    stamps = None
     if any(columns.kinds[name] == "time" for name in time):
         stamps = read_stamps(columns, time)
         result.start, result.end = map(
@@ -76,8 +77,11 @@ def _check_series(columns: Columns, result: Check) -> None:
         if table.settings.where:
             table = replace(table)
             select_rows(table)
-            columns = Columns(table)
-        seen = observe(columns)
+            columns, stamps = Columns(table), None
+        seen = observe(columns, stamps)
+        if not seen.axis.count and result.columns[time[0]] == "number" and len(time) < 3:
+            result.columns[time[0]] = "time"
+            del result.sums[time[0]]
         if result.start is None or table.settings.layout == "interval-columns":
             result.start, result.end = map(seen.axis.tell, (seen.times.min(), seen.times.max()))
         grid = regularise(table, seen)

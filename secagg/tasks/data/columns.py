@@ -23,11 +23,21 @@ class Columns:
         cells, marks = self.table.cells[name], self.table.missing_marks
         suspects = cells
         if not self.table.settings.missing:
+            if name in self._plain:
+                return cells
             suspects = cells.filter(cells.cast(pl.Float64, strict=False).fill_nan(None).is_null())
         suspects = suspects.filter(suspects.str.len_bytes() <= max(len(m.encode()) for m in marks))
         suspects = suspects.unique()
         found = suspects.filter(suspects.str.to_lowercase().is_in(list(marks)))
         return cells.replace(found.to_list(), None) if len(found) else cells
+
+    @cached_property
+    def _plain(self) -> set[str]:
+        """Columns in which every cell is a number as programs write them, which is the rule."""
+        is_plain = pl.all().cast(pl.Float64, strict=False).is_finite().sum() == pl.all().count()
+        return {
+            name for name, (plain,) in self.table.cells.select(is_plain).to_dict().items() if plain
+        }
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
@@ -92,10 +102,20 @@ class Columns:
     def _file_style(self) -> set[Decimal]:
         return set().union(*map(self._style, self.of_kind("number")))
 
+    @cached_property
+    def _points_are_doubtful(self) -> bool:
+        """Not where numbers are stored as such; nor, as a rule, where commas part the cells."""
+        separator = self.table.format.get("separator")
+        if separator != ",":
+            return separator is not None
+        return any("," in self._style(n) for n in self.of_kind("number") if n not in self._plain)
+
     def _decimal(self, name: str) -> Decimal:
         table, cells = self.table, self.table.cells[name]
         if table.settings.decimal:
             return table.settings.decimal
+        if name in self._plain and not self._points_are_doubtful:
+            return "."
         style = self._style(name)
         if len(style) == 2:
             row = (~numbers.fits(cells, ".") & numbers.fits(cells, ",")).arg_max() or 0
@@ -105,8 +125,7 @@ class Columns:
                 "point. Correct the file, or set data.decimal",
             )
         if not style:
-            # Where commas part the cells, or numbers are stored as such, a point is decimal.
-            doubtful = "," if table.format.get("separator", ",") == "," else "[.,]"
+            doubtful = "[.,]" if self._points_are_doubtful else ","
             marked = cells.str.contains(doubtful) & numbers.fits(cells, ".")
             if not marked.any():
                 return "."

@@ -134,7 +134,9 @@ def _workbook(path: Path, settings: DataSettings, allowance: Allowance) -> Sheet
                 columns = sum((c - 64) * 26**i for i, c in enumerate(reversed(corner[1])))
                 Allowance().take_table(path, int(corner[2]), columns)
     book = CalamineWorkbook.from_path(path)
-    sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+    sheets = {
+        name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names
+    }
     tables = [name for name, sheet in sheets.items() if sheet.height > 1 and sheet.width > 1]
     name = settings.sheet or (tables or book.sheet_names)[0]
     if name not in sheets or (len(tables) > 1 and not settings.sheet):
@@ -184,7 +186,10 @@ def _text(path: Path, settings: DataSettings, allowance: Allowance) -> tuple[byt
             f"{path.name}, line {line}: not {encoding} text; set data.encoding"
         ) from None
     del raw
-    return text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n"), encoding.lower()
+    data = text.encode()
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data, encoding.lower()
 
 
 def _delimited(path: Path, settings: DataSettings, allowance: Allowance) -> Sheet:

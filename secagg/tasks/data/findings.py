@@ -1,6 +1,5 @@
 """What looks wrong in readings that could be read."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -17,7 +16,7 @@ _DAYS_EACH_SIDE = 7
 
 
 def findings(grid: Grid) -> list[str]:
-    return [*_unit_changes(grid), *_lookalikes(grid.meters), *_odd_meters(grid)]
+    return [*_unit_changes(grid), *_odd_meters(grid)]
 
 
 def _some(meters: list[str]) -> str:
@@ -58,18 +57,6 @@ def _level_change(peaks: NDArray[np.float64]) -> tuple[int, int] | None:
     if abs(shift) < _DECADES_OF_A_UNIT_CHANGE:
         return None
     return int(days[at + side]), 3 * round(shift / 3)
-
-
-def _lookalikes(meters: list[str]) -> Iterator[str]:
-    """One customer under two names would be two clients, and lose twice the privacy."""
-    spellings = defaultdict(list)
-    for name in meters:
-        spellings[re.sub(r"^0+(?=\d)|\.0+$|\s", "", name.casefold())].append(name)
-    if split := [names for names in spellings.values() if len(names) > 1]:
-        yield (
-            f"{_some(split[0])} count as different meters ({len(split)} such case(s)). If they "
-            "are one, correct the file: its privacy loss would be understated"
-        )
 
 
 def _odd_meters(grid: Grid) -> Iterator[str]:

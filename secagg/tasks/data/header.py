@@ -10,9 +10,6 @@ from secagg.tasks.data import calendars, names, numbers
 Row = Sequence[str | None]
 Kind = Literal["number", "time", "clock", "text", "empty"]
 _COLUMNS_LOOKED_AT = 64
-_TOTAL = re.compile(
-    r"(grand |sub)?(totals?|totale|sum|summe|gesamt|suma|average|mean|合計|合计|합계)\W*", re.I
-)
 _UNIT = re.compile(r"[\[(].*[\])]|[kmg]?(wh?|vah?|varh?)|°[cf]|%|m/s|m3|m³|[dmyhs./: -]{8,}", re.I)
 
 
@@ -45,6 +42,7 @@ class Shape:
         body = rows[len(rows) // 2 :][-20:]
         self._width = sorted(map(_filled, body))[len(body) // 2]
         columns = list(zip(*body, strict=True))
+        self._used = [at for at, column in enumerate(columns) if any(column)]
         looked_at = {*range(len(columns))[:_COLUMNS_LOOKED_AT], *range(len(columns))[-8:]}
         kinds = {at: common_kind(columns[at], missing) for at in sorted(looked_at)}
         self._values = {at: kind for at, kind in kinds.items() if kind not in ("text", "empty")}
@@ -67,12 +65,17 @@ class Shape:
         while start and (self._is_anchored(head[start - 1]) or self._is_damaged(head, start - 1)):
             start -= 1
         above = [at for at in range(max(start - 2, 0), start) if self._is_label(head[at])]
-        if len(above) == 2 and _is_under_header(head[start - 1], head[start - 2]):
+        if len(above) == 2 and _is_under_header(
+            *([head[start - up][at] for at in self._used] for up in (1, 2))
+        ):
             above.pop()
         return (above[-1] if above else None), start
 
-    def is_footer(self, row: Row) -> bool:
-        if any(_TOTAL.fullmatch(cell) for cell in row if cell):
+    def is_footer(self, row: Row, earlier: Row) -> bool:
+        """`earlier` is a data row, which shows whether a word such as "Total" is usual here."""
+        if self._is_anchored(row) and self._values[self._anchor or 0] == "time":
+            return False
+        if any(names.is_total(cell) for cell in row if cell and cell not in earlier):
             return True
         if self._anchor is None or self._is_anchored(row):
             return False

@@ -15,8 +15,9 @@ from secagg.tasks.data import intervals
 from secagg.tasks.data.clock_changes import standard_time
 from secagg.tasks.data.columns import Columns
 from secagg.tasks.data.files import SUFFIXES
+from secagg.tasks.data.names import is_total
 from secagg.tasks.data.settings import DAY, WEEK
-from secagg.tasks.data.stamps import Axis, Seconds, read_stamps
+from secagg.tasks.data.stamps import Axis, Seconds, Stamps, read_stamps
 from secagg.tasks.data.table import Table
 
 
@@ -48,7 +49,7 @@ def select_rows(table: Table) -> None:
         table.keep(chosen.fill_null(False))
 
 
-def observe(columns: Columns) -> Observations:
+def observe(columns: Columns, stamps: Stamps | None = None) -> Observations:
     table, settings = columns.table, columns.table.settings
     if not settings.time or (settings.layout == "long" and not settings.value):
         raise InputError(
@@ -58,7 +59,7 @@ def observe(columns: Columns) -> Observations:
     time = [table.column(name, "data.time") for name in settings.time]
     meter = table.column(settings.meter, "data.meter") if settings.meter else None
     value = _value_columns(columns, {*time, meter})
-    stamps, rows = read_stamps(columns, time), len(table.cells)
+    stamps, rows = stamps or read_stamps(columns, time), len(table.cells)
     values = np.concatenate([columns.numbers(name).to_numpy() for name in value])
     axis, hour_24 = stamps.axis, None if settings.stamps else stamps.hour_24
 
@@ -91,9 +92,11 @@ def _value_columns(columns: Columns, taken: set[str | None]) -> list[str]:
                 f"{table.path.name}: found no columns for a whole day's or week's intervals, such "
                 "as 24, 48 or 672 of them. List them in data.value, in time order"
             )
-    found = named or [n for n in others if columns.kinds[n] in ("number", "empty")]
+    # A total is no client: it holds everybody's readings.
+    numeric = set(columns.of_kind("number", "empty"))
+    found = named or [name for name in others if name in numeric and not is_total(name)]
     if not named and (skipped := [name for name in others if name not in found]):
-        table.note(0, f"left out the column(s) {skipped!r:.200}, which do not hold numbers")
+        table.note(0, f"left out the column(s) {skipped!r:.200}, of text or totals (data.value)")
     if not found:
         raise InputError(f"{table.path.name} has no column of numbers")
     return found
@@ -109,7 +112,7 @@ def _meters(columns: Columns, name: str | None) -> tuple[list[str], NDArray[np.u
         cells = table.cells[name]
         if cells.has_nulls():
             raise table.error(cells.is_null().arg_max() or 0, f"the meter column {name!r} is empty")
-        distinct = cells.unique()
+        distinct = cells.unique().sort()
         texts, index = distinct.to_list(), cells.cast(pl.Enum(distinct)).to_physical().to_numpy()
     texts = [unicodedata.normalize("NFC", text) for text in texts]
     for at, text in enumerate(texts):
@@ -119,8 +122,27 @@ def _meters(columns: Columns, name: str | None) -> tuple[list[str], NDArray[np.u
                 f"the meter's name {text!r:.60} has a control character, or more than "
                 f"{LONGEST_NAME} characters",
             )
+    if table.settings.similar_names != "different":
+        texts = _one_spelling_each(table, texts, index)
     names, codes = np.unique(texts, return_inverse=True)
     return names.tolist(), codes.astype(np.uint32)[index]
+
+
+def _one_spelling_each(table: Table, texts: list[str], index: NDArray[np.uint32]) -> list[str]:
+    """One customer under two names would be two clients, and lose more privacy than is logged."""
+    keys = [
+        re.sub(r"^0+(?=\d)|\.0*$|\s", "", unicodedata.normalize("NFKC", text).casefold())
+        for text in texts
+    ]
+    usual: dict[str, str] = {}
+    for at in np.argsort(-np.bincount(index, minlength=len(texts)), kind="stable"):
+        if usual.setdefault(keys[at], texts[at]) != texts[at] and not table.settings.similar_names:
+            raise table.error(
+                int(np.argmax(index == at)),
+                f"the meter {texts[at]!r} could be {usual[keys[at]]!r}. Set data.similar_names to "
+                '"same" or "different"',
+            )
+    return [usual[key] for key in keys]
 
 
 def _stem(path: Path) -> str:

@@ -23,6 +23,9 @@ VALUE_WORDS = (
     {"energy", "load", "demand", "power", "kw", "mw", "value", "reading", "wert"},
 )
 STEP_OF_WORD = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": MINUTE, "second": 1}
+_TOTAL = re.compile(
+    r"(grand |sub)?(totals?|totale|sum|summe|gesamt|suma|average|mean|合計|合计|합계)\W*", re.I
+)
 _UNIT = re.compile(r"(?<![a-z])([kmg]?)(wh|w|varh|var|vah|va)(?![a-z])")
 
 
@@ -39,6 +42,10 @@ def is_identifier(name: str) -> bool:
     """Names a column of meters, as "Meter ID" does and "Meter 7" and "Site kWh" do not."""
     quantity = unit_in(name) or any(says(name, each) for each in VALUE_WORDS)
     return says(name, METER_WORDS) and not quantity and not re.search(r"\d", name)
+
+
+def is_total(text: str) -> bool:
+    return bool(_TOTAL.fullmatch(text))
 
 
 def matching(wanted: str, names: Sequence[str]) -> list[str]:

@@ -16,6 +16,7 @@ MISSING_MARKS = frozenset(
 )
 # Loggers write these for a missing reading. They count only where nothing else is negative.
 SENTINELS = (-999.0, -999.9, -999.99, -9999.0, -9999.9, -9999.99, -99999.0, -999999.0)
+_LARGEST = 1e30
 
 
 def _pattern(decimal: Decimal) -> str:
@@ -43,11 +44,11 @@ def plain_digits(cells: pl.Series) -> pl.Series:
 
 
 def parse(cells: pl.Series, decimal: Decimal) -> pl.Series:
-    """Null where a cell is not a finite number in this style."""
+    """Null where a cell is not a number in this style, or is too large to be a reading."""
     values = cells.cast(pl.Float64, strict=False)
     if decimal == "," or values.null_count() > cells.null_count():
         cells = plain_digits(cells)
         marks = {" ": "", "'": "", "\u2019": "", "\u2212": "-", ",": "", ".": "", decimal: "."}
         values = cells.str.replace_many(marks).cast(pl.Float64, strict=False)
         values = values.set(~fits(cells, decimal).fill_null(False), None)
-    return values.set(~values.is_finite().fill_null(False), None)
+    return values.set(~(values.abs() < _LARGEST).fill_null(False), None)

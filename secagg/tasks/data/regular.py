@@ -38,8 +38,9 @@ class Grid:
 
 def regularise(table: Table, seen: Observations) -> Grid:
     settings = table.settings
-    steps = _steps(table, seen)
-    entries = np.flatnonzero(~np.isnan(seen.values))
+    order = _sorted(seen.meters, seen.times)
+    steps = _steps(table, seen, order)
+    entries = order[~np.isnan(seen.values[order])]
     if not len(entries):
         raise InputError(f"{table.path.name}: {seen.value_columns[0]!r} holds no reading")
     step = int(steps.min())
@@ -81,17 +82,27 @@ def regularise(table: Table, seen: Observations) -> Grid:
     return Grid(seen.names, totals, start, step, seen.axis, unit)
 
 
-def _steps(table: Table, seen: Observations) -> Seconds:
+def _sorted(meters: NDArray[np.uint32], times: Seconds) -> NDArray[np.intp]:
+    """The order by meter and time. Ties keep the file's order."""
+    frame = pl.DataFrame({"meter": meters, "time": times})
+    return (
+        frame.select(pl.arg_sort_by("meter", "time", maintain_order=True))
+        .to_numpy()[:, 0]
+        .astype(np.intp)
+    )
+
+
+def _steps(table: Table, seen: Observations, order: NDArray[np.intp]) -> Seconds:
     """Each meter's commonest time between readings, or else the whole table's."""
+    meters = seen.meters[order]
     gaps = (
-        pl.LazyFrame({"meter": seen.meters, "time": seen.times})
-        .sort("meter", "time")
-        .select("meter", gap=pl.col("time").diff(), same=pl.col("meter").diff() == 0)
-        .filter("same")
-        .with_columns(gap=_less_drift(pl.col("gap")))
-        .filter(pl.col("gap") > 0)
+        pl.LazyFrame({"meter": meters[1:], "gap": np.diff(seen.times[order])})
+        .filter(pl.Series(meters[1:] == meters[:-1]))
         .group_by("meter", "gap")
         .len()
+        .group_by("meter", gap=_less_drift(pl.col("gap")))
+        .agg(pl.sum("len"))
+        .filter(pl.col("gap") > 0)
         .collect()
     )
     if gaps.is_empty():
@@ -130,12 +141,9 @@ def _snapped(table: Table, seen: Observations, entries: NDArray[np.intp], step: 
 def _without_repeats(
     table: Table, seen: Observations, entries: NDArray[np.intp], times: Seconds
 ) -> tuple[NDArray[np.intp], Seconds, NDArray[np.float64]]:
-    """Sorted by meter and time, with one reading for each."""
-    frame = pl.DataFrame({"meter": seen.meters[entries], "time": times, "entry": entries})
-    frame = frame.sort("meter", "time", maintain_order=True)
-    entries, times = frame["entry"].to_numpy(), frame["time"].to_numpy()
+    """One reading for each meter and time. The entries come sorted."""
     values = seen.values[entries]
-    repeats = np.r_[False, (np.diff(times) == 0) & (np.diff(frame["meter"].to_numpy()) == 0)]
+    repeats = np.r_[False, (np.diff(times) == 0) & (np.diff(seen.meters[entries]) == 0)]
     if not repeats.any():
         return entries, times, values
     rule, firsts = table.settings.repeated, np.flatnonzero(~repeats)

@@ -77,6 +77,8 @@ class DataSettings(Settings):
     # What the table means.
     layout: Literal["long", "meter-columns", "interval-columns"] = "long"
     meter: str | None = None
+    # Whether names such as "007" and "7", or "ab1" and "AB1", are one meter.
+    similar_names: Literal["same", "different"] | None = None
     time: Texts = Field(default_factory=list, max_length=5)
     value: Texts = Field(default_factory=list)
     where: dict[str, Texts] = Field(default_factory=dict)

@@ -21,7 +21,7 @@ Seconds = NDArray[np.int64]
 T = TypeVar("T")
 EPOCH = datetime(1970, 1, 1)
 # A spreadsheet's count of days on 1970-01-01, and the counts that are taken for dates.
-_SERIAL_EPOCH, _SERIALS = 25569, (20_000, 80_000)
+_SERIAL_EPOCH, SERIALS = 25569, (20_000, 80_000)
 _MOST_DATES = 100_000
 
 
@@ -84,16 +84,20 @@ def _distinct(cells: pl.Series) -> tuple[list[str], NDArray[np.uint32]]:
 
 
 def _read_each(
-    table: Table, name: str, cells: pl.Series, read: Callable[[str], T | None], what: str
-) -> tuple[list[T], NDArray[np.uint32]]:
-    texts, index = _distinct(cells)
+    table: Table,
+    name: str,
+    texts: list[str],
+    index: NDArray[np.uint32],
+    read: Callable[[str], T | None],
+    what: str,
+) -> list[T]:
     values = []
     for at, text in enumerate(texts):
         if (value := read(text)) is None:
             row = int(np.argmax(index == at))
             raise table.error(row, f"{table.cells[name][row]!r:.60} in {name!r} is not {what}")
         values.append(value)
-    return values, index
+    return values
 
 
 def _from_text(table: Table, name: str, cells: pl.Series) -> Stamps:
@@ -104,19 +108,19 @@ def _from_text(table: Table, name: str, cells: pl.Series) -> Stamps:
 
 
 def _dates(table: Table, name: str, cells: pl.Series) -> Seconds:
-    if cells.n_unique() > _MOST_DATES:
+    texts, index = _distinct(cells)
+    if len(texts) > _MOST_DATES:
         raise InputError(f"{table.path.name}: the column {name!r} does not hold dates")
-    order = table.settings.date_order or _date_order(table, name, cells)
+    order = table.settings.date_order or _date_order(table, name, texts, index)
     what = f"a date (read in the order {order}; see data.date_order)"
-    dates, index = _read_each(table, name, cells, lambda t: calendars.read_date(t, order), what)
+    dates = _read_each(table, name, texts, index, lambda t: calendars.read_date(t, order), what)
     if any(day.year == NO_YEAR for day in dates):
         dates = _with_years(table, name, dates, index)
     days = np.array(dates, "datetime64[D]").astype(np.int64)
     return days[index] * DAY
 
 
-def _date_order(table: Table, name: str, cells: pl.Series) -> str:
-    texts, index = _distinct(cells)
+def _date_order(table: Table, name: str, texts: list[str], index: NDArray[np.uint32]) -> str:
     readings = {o: [calendars.read_date(t, o) for t in texts] for o in calendars.ORDERS}
     fewest = min(dates.count(None) for dates in readings.values())
     fitting = {o: dates for o, dates in readings.items() if dates.count(None) == fewest}
@@ -178,7 +182,8 @@ def _with_clocks(table: Table, name: str, days: Seconds, cells: pl.Series) -> St
     def read(text: str) -> Clock | None:
         return calendars.read_clock(text) if text else Clock(0)
 
-    clocks, index = _read_each(table, name, cells.fill_null(""), read, "a time of day")
+    texts, index = _distinct(cells.fill_null(""))
+    clocks = _read_each(table, name, texts, index, read, "a time of day")
     seconds = np.array([clock.seconds for clock in clocks])[index]
     stamps = Stamps(days + seconds, hour_24=_first(seconds == DAY))
     zoned = np.array([clock.offset is not None for clock in clocks])
@@ -198,6 +203,7 @@ def _from_numbers(columns: Columns, name: str) -> Stamps:
     table, values = columns.table, columns.numbers(name).to_numpy()
     low, high, cells = values.min(), values.max(), table.cells[name]
     whole = bool((values == np.floor(values)).all())
+    is_date = names.says(name, {"date", "datum"}) or table.settings.layout == "interval-columns"
     if not table.settings.time_step:
         compact = r"^((?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d)(?:([012]\d)([0-5]\d)?([0-5]\d)?)?$"
         if cells.str.contains(compact).all():
@@ -208,7 +214,7 @@ def _from_numbers(columns: Columns, name: str) -> Stamps:
                 table.format["times"] = "since 1970, in UTC"
                 seconds = np.rint(values / per_second).astype(np.int64)
                 return Stamps(seconds, offsets=np.zeros_like(seconds), exact=True)
-        if _SERIALS[0] < low <= high < _SERIALS[1] and (not whole or names.says(name, {"date"})):
+        if SERIALS[0] < low <= high < SERIALS[1] and (not whole or is_date):
             table.format["times"] = "spreadsheet serial numbers"
             # A spreadsheet shows too few digits for seconds.
             minutes = np.rint((values - _SERIAL_EPOCH) * (DAY / MINUTE)).astype(np.int64)

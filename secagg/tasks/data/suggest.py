@@ -8,6 +8,7 @@ import polars as pl
 
 from secagg.tasks.data import calendars, intervals, names
 from secagg.tasks.data.columns import Columns
+from secagg.tasks.data.stamps import SERIALS
 
 _PERIOD_WORDS = {"hour", "period", "interval", "slot", "hh", "he", "stunde", "hora"}
 
@@ -31,6 +32,12 @@ def suggest(columns: Columns) -> dict[str, Any]:
     ):
         section["layout"] = "interval-columns"
         others = [name for name in others if name not in day]
+        if ":" not in day[0]:
+            columns.table.note(
+                0,
+                f"took the columns {day[0]!r} to {day[-1]!r} for each row's intervals. If they "
+                'are meters, use layout = "meter-columns"',
+            )
     section |= _meter_and_filter(columns, time, others)
     if section["layout"] == "long":
         numbers = [name for name in numbers if name != section.get("meter")] or numbers
@@ -64,7 +71,7 @@ def _time(columns: Columns) -> list[str]:
     stamps = stamps or _named(columns, names.TIME_WORDS - _PERIOD_WORDS, "number")[:1]
     if not stamps:
         labelled = _named(columns, {"week", "day"}, "text")
-        return (labelled or _named(columns, names.TIME_WORDS, "number"))[:1]
+        return (labelled or _named(columns, names.TIME_WORDS, "number") or _serials(columns))[:1]
     if not _is_daily(columns, stamps[0]):
         return stamps[:1]
     clocks = sorted(columns.of_kind("clock"), key=lambda name: names.says(name, {"end", "to"}))
@@ -74,6 +81,16 @@ def _time(columns: Columns) -> list[str]:
         if not re.search(r"\d", name) and not names.unit_in(name)
     ]
     return stamps[:1] + (clocks + periods)[:1]
+
+
+def _serials(columns: Columns) -> list[str]:
+    """In a table with a row a day, the columns that could be a spreadsheet's dates."""
+    day = intervals.interval_columns(list(columns.kinds))
+    return [
+        name
+        for name in (columns.of_kind("number") if day else [])
+        if name not in day and columns.numbers_leniently(name)[0].is_between(*SERIALS).all()
+    ]
 
 
 def _is_daily(columns: Columns, name: str) -> bool:
@@ -132,15 +149,17 @@ def _alike(numbers: list[str]) -> list[str]:
     for name in numbers:
         families[tuple(word for word in names.words(name) if not word.isdigit())].append(name)
     family = max(families.values(), key=len)
-    plain = not any(names.says(name, words) for name in numbers for words in names.VALUE_WORDS)
+    valued = {n for n in numbers if any(names.says(n, words) for words in names.VALUE_WORDS)}
+    if valued:
+        return family if valued & set(family) or len(family) > 2 * len(valued) else []
     # Many columns with unlike names, none of which names a quantity, are named after meters.
-    return numbers if plain and len(numbers) > 3 * len(family) else family
+    return numbers if len(numbers) > 3 * len(family) else family
 
 
 def _best_value(columns: Columns, numbers: list[str]) -> str:
     def score(name: str) -> tuple[Any, ...]:
         says = [names.says(name, words) for words in names.VALUE_WORDS]
         filled = -columns.table.cells[name].null_count()
-        return any(says[1:]), says[0], says[1], filled, not names.says(name, {"gas"})
+        return any(says[1:]), says[0], says[1], filled, not names.says(name, {"gas", "forecast"})
 
     return max(numbers, key=score)

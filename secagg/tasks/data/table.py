@@ -81,6 +81,8 @@ class Table:
         table = cls(path, settings, cells, origins, {path: []}, dict(sheet.format))
         table._name_columns(sheet.names or table._cut_to_data())
         table.files[path] = table.cells.columns
+        if table.cells.width == 1 and table.cells[:, 0].str.contains(r"\d[ ;:|]+\d.* ").any():
+            raise table.error(0, "no separator between cells was found; set data.separator")
         return table
 
     def _cut_to_data(self) -> list[str | None] | None:
@@ -95,8 +97,9 @@ class Table:
                 raise InputError(f"{self.path.name}: data.header_line is {given}, which is empty")
             start = 0 if header is None else header + 1
         end = len(self.cells)
-        while end > max(start, len(self.cells) - _FOOTER_ROWS):
-            if not shape.is_footer(self.cells.row(end - 1)):
+        earliest = max(start, end - _FOOTER_ROWS)
+        while end > earliest:
+            if not shape.is_footer(self.cells.row(end - 1), self.cells.row(earliest)):
                 break
             end -= 1
         if end == start:
