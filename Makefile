@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark crosscheck
 
 demo: $(VENV)/.installed
 	$(BIN)/secagg demo --out audits/demo-$$(date +%Y%m%d-%H%M%S)
@@ -17,6 +17,20 @@ lint: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/round.py
+
+# TensorFlow Privacy cannot be installed beside Flower, so each reference has its own environment.
+crosscheck: $(VENV)/.installed .venv-tfp/.installed .venv-opacus/.installed
+	$(BIN)/python crosscheck/compare.py .venv-tfp/bin/python .venv-opacus/bin/python
+
+.venv-tfp/.installed:
+	$(PYTHON) -m venv .venv-tfp
+	.venv-tfp/bin/pip install --quiet tensorflow==2.15.1 tensorflow-privacy==0.9.0
+	touch $@
+
+.venv-opacus/.installed:
+	$(PYTHON) -m venv .venv-opacus
+	.venv-opacus/bin/pip install --quiet torch==2.13.0 'opacus==1.*'
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("secagg needs Python 3.11 or later: make PYTHON=python3.11")'

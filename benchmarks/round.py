@@ -17,7 +17,7 @@ import tenseal
 import secagg
 from secagg.privacy.budget import Budget
 from secagg.protocol.arrays import describe
-from secagg.protocol.manifest import Terms
+from secagg.protocol.terms import Terms
 from secagg.server.rounds import Server
 from secagg.study.federation import DirectNetwork, Federation
 from secagg.transport.in_process import InProcessGrid  # Also turns Flower's telemetry off.

@@ -2,24 +2,19 @@
 
 import math
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from secagg.errors import InputError
-from secagg.protocol.manifest import (
-    MOST_MEMBERS,
-    ClipNorm,
-    Delta,
-    Rounds,
-    ServerRule,
-    holder_problems,
-)
+from secagg.privacy.accounting import CLIENT
+from secagg.protocol.manifest import ServerRule, holder_problems
+from secagg.protocol.terms import CUSTOMER, MOST_MEMBERS, ROW, ClipNorm, Delta, Rounds
 from secagg.settings import Settings, list_problems, problems_in
-from secagg.tasks.data.settings import DataSettings
-from secagg.tasks.settings import ForecastSettings, LocalTraining
+from secagg.tasks.data.settings import DataSettings, duration_text, seconds_in
+from secagg.tasks.settings import ForecastSettings, LocalTraining, StatisticsSettings
 
 _LEAST_EPSILON, _MOST_EPSILON = 1e-4, 1e6
 
@@ -27,9 +22,27 @@ _LEAST_EPSILON, _MOST_EPSILON = 1e-4, 1e6
 class Privacy(Settings):
     epsilon: float = Field(1.0, allow_inf_nan=True)
     delta: Delta = 1e-5
-    clip_norm: ClipNorm = 0.1
+    # "client"; or, for DP-SGD inside each site, "customer", "row" or a length of time.
+    unit: str = CLIENT
+    # At record level: about how many units a site has. It is public, so never taken from the data.
+    units: int | None = Field(None, ge=1)
+    sampling_rate: float = Field(1.0, ge=1e-6, le=1)
+    # Without one, the norm adapts.
+    clip_norm: ClipNorm | None = None
     # By default, fewer than half of the smallest group.
     colluders: int | None = Field(None, ge=0)
+
+    @field_validator("unit")
+    @classmethod
+    def _check_unit(cls, unit: str) -> str:
+        unit = {"day": "1d", "week": "1w"}.get(unit, unit)
+        try:
+            return unit if unit in (CLIENT, CUSTOMER, ROW) else duration_text(seconds_in(unit))
+        except ValueError:
+            raise ValueError(
+                f'should be "client", "customer", "row", "day", "week" or a length of time such '
+                f'as "6h" (got {unit!r})'
+            ) from None
 
     @field_validator("epsilon")
     @classmethod
@@ -51,6 +64,8 @@ class Aggregation(ServerRule):
     group_size: int | None = Field(None, ge=1)
     # The share of a group that may fail to reply without the group being lost.
     dropout: float = Field(0.1, ge=0, lt=1)
+    # At record level: the longest update that a site may send.
+    update_norm: ClipNorm = 10.0
     # Public, so never taken from the data. A client that is not named has weight 1.
     weights: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
 
@@ -58,6 +73,8 @@ class Aggregation(ServerRule):
 class Parties(Settings):
     # For `plan`, which reads no data. A simulation counts the meters in its data instead.
     clients: int | None = Field(None, ge=1, le=MOST_MEMBERS)
+    # Divides the meters among so many sites. Without it, each meter is a client.
+    sites: int | None = Field(None, ge=1, le=MOST_MEMBERS)
     holders: int = 4
     threshold: int | None = None
 
@@ -79,8 +96,53 @@ class Config(Settings):
     task: ForecastSettings = ForecastSettings()
     training: Training = Training()
     privacy: Privacy = Privacy()
+    statistics: StatisticsSettings = StatisticsSettings()
     aggregation: Aggregation = Aggregation()
     federation: Parties = Parties()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if problems := [*self._input_problems(), *self._level_problems()]:
+            raise ValueError("\n".join(problems))
+        return self
+
+    def _input_problems(self) -> Iterator[str]:
+        inputs = self.data.inputs
+        if inputs and self.task.model == "seasonal":
+            yield 'data.inputs: the "seasonal" model takes none; choose another task.model'
+        if unknown := sorted(self.statistics.bounds.keys() - set(inputs)):
+            yield f"statistics.bounds: {unknown} must be spelled as in data.inputs"
+        if (self.statistics.select or 0) > len(inputs):
+            yield f"statistics.select: data.inputs has only {len(inputs)} column(s)"
+
+    def _level_problems(self) -> Iterator[str]:
+        privacy, data = self.privacy, self.data
+        if privacy.unit == CLIENT:
+            if privacy.sampling_rate < 1:
+                yield "privacy.sampling_rate: units are sampled only at record level"
+            return
+        needed = {
+            "privacy.units": privacy.units,
+            "data.step": data.step,
+            "data.test_from": data.test_from,
+        }
+        for key in (key for key, value in needed.items() if value is None):
+            yield f"{key}: at record level this must be given, since the data may not decide it"
+        if privacy.unit == CUSTOMER and self.federation.sites is None:
+            yield "federation.sites: with a customer as the unit, a site must hold many meters"
+        if privacy.unit == ROW and (data.repeated != "refuse" or data.layout == "interval-columns"):
+            yield "privacy.unit: a row must be one reading, not a day of them or a repeat"
+        if (
+            privacy.unit not in (CUSTOMER, ROW)
+            and data.step
+            and seconds_in(privacy.unit) % self.step
+        ):
+            yield "privacy.unit: a block of time must be a whole number of the data's steps"
+
+    @property
+    def step(self) -> int:
+        """The time between a model's steps, at record level, where it is public."""
+        return seconds_in(self.data.resample or self.data.step or "")
 
 
 def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:

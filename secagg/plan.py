@@ -8,17 +8,22 @@ from pydantic import ValidationError
 
 from secagg.config import Config
 from secagg.errors import InputError
-from secagg.privacy.accounting import finite_or_none, noise_multiplier_for
+from secagg.privacy.accounting import CLIENT, finite_or_none, noise_multiplier_for
 from secagg.protocol import sizes
-from secagg.protocol.manifest import MOST_MEMBERS, Terms
+from secagg.protocol.schedule import Schedule
+from secagg.protocol.terms import MOST_MEMBERS, Terms
 from secagg.server.robust import trimmed_per_side
 from secagg.settings import list_problems, problems_in
+from secagg.tasks import units
+from secagg.tasks.statistics import EVALUATION_SIZE, Survey
 
 # Five groups let the default trim drop one from each end.
 _MOST_DEFAULT_GROUPS = 5
 _LEAST_DEFAULT_SIZE = 5
 # Bounds on `noise_to_signal`. benchmarks/households.py runs on both sides of them.
 _AFFORDABLE, _SWAMPED = 0.8, 1.5
+# Where an adaptive norm starts: that of a client's update, and that of a unit's gradient.
+_FIRST_UPDATE_NORM, _FIRST_GRADIENT_NORM = 0.1, 1.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Plan:
     config: Config
     clients: int
     terms: Terms
+    schedule: Schedule
 
     @classmethod
     def make(cls, config: Config, clients: int) -> Self:
@@ -46,37 +52,50 @@ class Plan:
                 plan = cls._with_groups(config, clients, groups)
             except InputError:
                 continue  # Larger groups may hold the stated colluders.
-            if plan.noise_to_signal <= _AFFORDABLE:
+            if plan.terms.record or plan.noise_to_signal <= _AFFORDABLE:
                 return plan
         return cls._with_groups(config, clients, 1)
 
     @classmethod
     def _with_groups(cls, config: Config, clients: int, groups: int) -> Self:
-        privacy, rounds, size = config.privacy, config.training.rounds, clients // groups
+        privacy, size, schedule = config.privacy, clients // groups, _schedule(config)
+        rounds = config.training.rounds + schedule.survey_rounds + schedule.evaluation_rounds
         # Dropouts alone never make a group of one.
         smallest = max(size - math.floor(size * config.aggregation.dropout), min(size, 2))
+        fields = {
+            "rounds": rounds,
+            "delta": privacy.delta,
+            "groups": groups,
+            "smallest_group": smallest,
+            "largest_group": math.ceil(clients / groups),
+            "colluders": (smallest - 1) // 2 if privacy.colluders is None else privacy.colluders,
+            "threshold": config.federation.needed,
+            "clip_norm": privacy.clip_norm or _FIRST_UPDATE_NORM,
+        }
+        steps = rounds
+        if privacy.unit != CLIENT:
+            steps *= config.training.local_steps
+            fields |= {"clip_norm": config.aggregation.update_norm, "record": _record(config)}
         try:
-            terms = Terms(
-                rounds=rounds,
-                clip_norm=privacy.clip_norm,
-                noise_multiplier=noise_multiplier_for(privacy.epsilon, privacy.delta, rounds),
-                delta=privacy.delta,
-                groups=groups,
-                smallest_group=smallest,
-                largest_group=math.ceil(clients / groups),
-                colluders=(smallest - 1) // 2 if privacy.colluders is None else privacy.colluders,
-                threshold=config.federation.needed,
+            # Checked without noise first, since finding it can take seconds.
+            Terms.model_validate(fields | {"noise_multiplier": 0})
+            noise = noise_multiplier_for(
+                privacy.epsilon, privacy.delta, steps, privacy.sampling_rate
             )
+            terms = Terms.model_validate(fields | {"noise_multiplier": noise})
         except ValidationError as error:
             raise InputError(list_problems("the privacy settings", problems_in(error))) from None
-        return cls(config, clients, terms)
+        return cls(config, clients, terms, schedule)
+
+    @property
+    def parameters(self) -> int:
+        return self.config.task.parameters(len(self.config.data.inputs))
 
     @property
     def noise_to_signal(self) -> float:
-        """The noise's norm in the mean update, averaged over all rounds, in clip norms."""
-        terms = self.terms
-        variance = terms.noise_multiplier**2 / (terms.honest * self.clients * terms.rounds)
-        return math.sqrt(variance * self.config.task.parameters)
+        """The noise's norm in the mean update, averaged over all training, in clip norms."""
+        deviation = self.terms.mean_deviation(self.clients, self.config.training.rounds)
+        return deviation * math.sqrt(self.parameters)
 
     @property
     def trimmed(self) -> int:
@@ -98,29 +117,64 @@ class Plan:
             warnings.append(f"With {terms.groups} groups nothing is trimmed.")
         if terms.smallest_group == self.clients:
             warnings.append("No outage is tolerated: a round needs every client.")
-        if terms.noise_multiplier and terms.delta * self.clients >= 1:
-            warnings.append("Delta should be well under one divided by the number of clients.")
+        if (
+            terms.noise_multiplier
+            and terms.delta * (terms.record.units if terms.record else self.clients) >= 1
+        ):
+            warnings.append(
+                "Delta should be well under one divided by the number of units protected."
+            )
         return warnings
 
     def figures(self) -> dict[str, Any]:
         terms, holders = self.terms, self.config.federation.holders
-        parameters = self.config.task.parameters
+        parameters = self.parameters
+        values = self.schedule.slots(parameters).size
         return {
             "clients": self.clients,
-            "unit": "client",
+            "unit": terms.mechanism.unit,
             "parameters": parameters,
             **terms.model_dump(),
+            **self.schedule.model_dump(),
             "epsilon": finite_or_none(terms.epsilon("stated")),
             "epsilon_if_all_collude": finite_or_none(terms.epsilon("all")),
-            "client_noise_multiplier": terms.noise_multiplier / math.sqrt(terms.honest),
+            "client_noise_multiplier": terms.noise_multiplier
+            / math.sqrt(1 if terms.record else terms.honest),
             "noise_to_signal": self.noise_to_signal,
-            "noise_cost_of_groups": math.sqrt(terms.groups),
+            "noise_cost_of_groups": math.sqrt(1 if terms.record else terms.groups),
             "dropouts_per_group": self.clients // terms.groups - terms.smallest_group,
             "trimmed_per_side": self.trimmed,
             "holders": holders,
             "holders_down": holders - terms.threshold,
             "holders_colluding": terms.colluding_holders(holders),
-            "upload_bytes": sizes.upload_bytes(parameters, holders, terms.threshold),
-            "download_bytes": sizes.download_bytes(4 * parameters, holders),
+            "upload_bytes": sizes.upload_bytes(values, holders, terms.threshold),
+            "download_bytes": sizes.download_bytes(4 * values, holders),
             "warnings": self.warnings,
         }
+
+
+def _schedule(config: Config) -> Schedule:
+    """Statistics get rounds only where public settings do not make them needless."""
+    rounds = config.statistics.rounds_beside(config.training.rounds)
+    survey = Survey(config.data.inputs, config.statistics).size
+    evaluation = EVALUATION_SIZE if config.statistics.error_bound else 0
+    return Schedule(
+        adaptive_clipping=config.privacy.clip_norm is None,
+        survey_rounds=rounds if survey else 0,
+        survey_size=survey,
+        evaluation_rounds=rounds if evaluation else 0,
+        evaluation_size=evaluation,
+    )
+
+
+def _record(config: Config) -> Any:
+    privacy, training = config.privacy, config.training
+    return {
+        "unit": privacy.unit,
+        "reach": units.reach(privacy.unit, config.task, config.step),
+        "sampling_rate": privacy.sampling_rate,
+        "steps": training.local_steps,
+        "units": privacy.units,
+        "clip_norm": privacy.clip_norm or _FIRST_GRADIENT_NORM,
+        "learning_rate": training.adam_learning_rate,
+    }

@@ -12,7 +12,6 @@ from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.privacy.budget import Budget
 from secagg.protocol import messages
 from secagg.protocol.arrays import describe
-from secagg.protocol.manifest import Terms
 from secagg.protocol.messages import (
     Answer,
     GroupShares,
@@ -26,6 +25,7 @@ from secagg.protocol.messages import (
     Train,
     Upload,
 )
+from secagg.protocol.terms import Terms
 from secagg.server.rounds import Server
 from secagg.study.federation import DirectNetwork, Federation
 

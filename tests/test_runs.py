@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
@@ -61,7 +62,8 @@ def test_a_simulation_leaves_a_ledger_and_the_model_that_it_logs(simulated):
     assert secagg("audit", "verify", ledger, "--manifest", summary["manifest"]).returncode == 0
     assert digest((simulated / "manifest.json").read_bytes()) == summary["manifest"]
     weights = keras.saving.load_model(simulated / "model.keras").get_weights()
-    assert digest(arrays.flatten(weights).data) == summary["model"]
+    released = np.array(summary["released_values"], np.float32)
+    assert digest(arrays.flatten([*weights, released]).data) == summary["model"]
 
 
 def test_baselines_match_figures_worked_out_by_hand(simulated):
@@ -127,6 +129,29 @@ def test_the_households_example_on_real_data(real_data, tmp_path):
     assert summary["baselines"]["day_before"]["mae"] == pytest.approx(0.930, abs=5e-4)
     # The noise cannot be seeded. benchmarks/households.py holds the tighter targets.
     assert summary["metrics"]["mae"] < summary["baselines"]["weekly_median"]["mae"]
+
+
+def test_the_utilities_example_over_mutual_tls(real_data, tmp_path):
+    data = real_data / "swiss-households" / "hourly.csv.gz"
+    result = secagg(
+        "simulate", EXAMPLES / "utilities.toml", "--data", data, "--out", tmp_path, "--tls"
+    )
+    assert result.returncode == 0 and "mutual-TLS" in result.stderr, result.stderr
+    summary = summary_of(tmp_path)
+    assert (summary["clients"], summary["unit"], summary["groups_not_used"]) == (3, "customer", 0)
+    assert 0.99 < summary["epsilon"] == summary["epsilon_if_all_collude"] <= 1
+    assert summary["metrics"]["mae"] <= 0.82
+
+
+def test_the_tetouan_example(real_data, tmp_path):
+    data = real_data / "tetouan" / "Tetuan_City_power_consumption.csv.gz"
+    result = secagg("simulate", EXAMPLES / "tetouan.toml", "--data", data, "--out", tmp_path)
+    assert result.returncode == 0, result.stderr
+    summary = summary_of(tmp_path)
+    r2 = [zone["r2"] for zone in summary["per_client"].values()]
+    assert min(r2) >= 0.92 and np.mean(r2) >= 0.95
+    assert summary["data"]["test_rows"] == 3 * round(0.2 * 8736)
+    assert "A day protects no person" in (tmp_path / "report.html").read_text()
 
 
 def processes_under(folder):

@@ -19,8 +19,9 @@ from secagg.ledger.entries import Charged, Joined
 from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.privacy.budget import Budget
 from secagg.protocol import messages
-from secagg.protocol.manifest import NO_GUARANTEE, SINGLE_UPDATES, Run
+from secagg.protocol.manifest import Run
 from secagg.protocol.messages import Refused, Upload
+from secagg.protocol.terms import NO_GUARANTEE, SINGLE_UPDATES
 from secagg.study.federation import agreeing_policy
 
 

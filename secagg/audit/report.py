@@ -10,6 +10,7 @@ from secagg.audit import charts
 from secagg.audit.verifier import Audit
 from secagg.audit.wording import LIMITS, guarantee
 from secagg.privacy.accounting import format_epsilon
+from secagg.protocol.terms import describe_unit
 
 _LABELS = {
     "fine_tuned": "Shared, then fine-tuned",
@@ -24,7 +25,11 @@ def render(audit: Audit, results: Mapping[str, Any]) -> str:
     """`results` are the exact metrics that a simulation or the demo worked out by itself."""
     terms = audit.run.manifest.terms
     scores = {"fine_tuned": results["fine_tuned"]} | results["baselines"]
-    others = {label: scores[key] for key, label in _LABELS.items() if scores.get(key)}
+    others = {
+        label: scores[key]
+        for key, label in _LABELS.items()
+        if scores.get(key) and scores[key]["mae"] is not None
+    }
     spent = [0.0] + [audit.spent(facts.most_answered) for facts in audit.rounds]
     limit = terms.epsilon("stated")
 
@@ -34,7 +39,9 @@ def render(audit: Audit, results: Mapping[str, Any]) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["epsilon"] = format_epsilon
-    environment.filters["figure"] = lambda value: "n/a" if value is None else f"{value:#.4g}"
+    environment.filters["figure"] = lambda value: (
+        "n/a" if value is None else f"{value:#.4g}".rstrip(".")
+    )
     return environment.get_template("report.html").render(
         audit=audit,
         manifest=audit.run.manifest,
@@ -42,6 +49,7 @@ def render(audit: Audit, results: Mapping[str, Any]) -> str:
         guarantee=guarantee(terms, len(audit.run.manifest.holders)),
         limits=LIMITS,
         results=results,
+        unit=terms.record and describe_unit(terms.record.unit),
         scores={"Shared model": results["metrics"]} | others,
         epsilon_chart=limit < math.inf
         and charts.by_round("Most spent by any client", spent, {"Guarantee": limit}, "Epsilon"),

@@ -60,7 +60,7 @@ class Audit:
             "model": self.model,
             "clients": len(manifest.members),
             "rounds": len(self.rounds),
-            "unit": manifest.level,
+            "unit": terms.mechanism.unit,
             "epsilon": finite_or_none(terms.epsilon("stated")),
             "epsilon_if_all_collude": finite_or_none(terms.epsilon("all")),
             "delta": terms.delta,

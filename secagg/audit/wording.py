@@ -1,7 +1,7 @@
 """What a run promises and what it does not, in the words that every command and page uses."""
 
 from secagg.privacy.accounting import format_epsilon
-from secagg.protocol.manifest import NO_GUARANTEE, Terms
+from secagg.protocol.terms import NO_GUARANTEE, Terms, describe_unit
 
 LIMITS = (
     "The server's ledger alone is a lower bound. A hidden charge shows only in that site's ledger, "
@@ -18,6 +18,15 @@ def counted(number: int, noun: str) -> str:
 def guarantee(terms: Terms, holders: int) -> list[str]:
     if terms.noise_multiplier == 0:
         return [NO_GUARANTEE]
+    if terms.record:
+        unit = describe_unit(terms.record.unit)
+        return [
+            f"Each {unit} of a site's data is protected at epsilon "
+            f"{format_epsilon(terms.epsilon('stated'))} and delta {terms.delta:g}, over at most "
+            f"{counted(terms.rounds, 'round')}, even if everybody else colludes.",
+            f"That compares the data with and without all of one {unit}'s readings.",
+            "A site as a whole has no guarantee.",
+        ]
     return [
         f"Everything that one client holds is protected at epsilon "
         f"{format_epsilon(terms.epsilon('stated'))} and delta {terms.delta:g}, over at most "

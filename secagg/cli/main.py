@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         return command(commands, name, "", summary).add_subparsers(required=True, metavar="COMMAND")
 
     demo = command(commands, "demo", "runs:demo", "run the whole system on this machine")
-    simulate = command(commands, "simulate", "runs:simulate", "train on your data, in one process")
+    simulate = command(commands, "simulate", "runs:simulate", "train on your data, on this machine")
     plan = command(commands, "plan", "plan:plan", "show a config's noise, epsilon and costs")
     audit = group("audit", "check ledgers")
     verify = command(audit, "verify", "audit:verify", "check a ledger and recompute its epsilon")
@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         )
     simulate.add_argument(
         "--data", type=Path, required=True, metavar="PATH", help="a data file, or a folder of them"
+    )
+    simulate.add_argument(
+        "--tls", action="store_true", help="use separate processes, SuperLink and mutual TLS"
     )
     for each in (demo, simulate):
         each.add_argument(

@@ -4,6 +4,7 @@ import logging
 
 from secagg.client.holder import Holder
 from secagg.client.policy import Policy
+from secagg.client.record_level import Contributions
 from secagg.client.site import Site, Trainer
 from secagg.errors import Refusal, VerificationError
 from secagg.ledger import membership
@@ -17,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 class Node:
     def __init__(
-        self, ledger: Ledger, run: Run, training: tuple[Policy, Trainer] | None = None
+        self,
+        ledger: Ledger,
+        run: Run,
+        training: tuple[Policy, Trainer | Contributions] | None = None,
     ) -> None:
         """Take each role that the manifest gives this party. A site needs `training`."""
         self.ledger, self.run, self.name = ledger, run, ledger.signer.name

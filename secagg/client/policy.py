@@ -31,7 +31,7 @@ class Policy:
             )
         if manifest.terms.noise_multiplier == 0 and not self.unsafe_allow_no_noise:
             raise Refusal("the run adds no noise, and the site's policy refuses such runs")
-        if manifest.terms.colluders < self.least_colluders:
+        if not manifest.terms.record and manifest.terms.colluders < self.least_colluders:
             raise Refusal(
                 f"the run allows for {manifest.terms.colluders} colluders, and the site's policy "
                 f"asks for {self.least_colluders}"

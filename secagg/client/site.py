@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.client.policy import Policy
+from secagg.client.record_level import Contributions, PrivateDescent
 from secagg.crypto import ckks, sealing, sharing
 from secagg.crypto.signing import Signed, digest
 from secagg.errors import Refusal
@@ -36,9 +37,16 @@ def _holder_key(signed: Signed[HolderKey], run: Run) -> tuple[str, bytes]:
 
 
 class Site:
-    def __init__(self, ledger: Ledger, run: Run, policy: Policy, trainer: Trainer) -> None:
+    def __init__(
+        self, ledger: Ledger, run: Run, policy: Policy, trainer: Trainer | Contributions
+    ) -> None:
         """Approve the run against the policy, and record that. Raises `Refusal`."""
-        self._ledger, self._run, self._policy, self._trainer = ledger, run, policy, trainer
+        self._ledger, self._run, self._policy = ledger, run, policy
+        if isinstance(trainer, Contributions):
+            trainer = PrivateDescent(run.manifest, trainer)
+        elif run.manifest.terms.record:
+            raise Refusal("a record-level run needs each unit's contribution, not a whole update")
+        self._trainer: Trainer = trainer
         self._name, self._terms = ledger.signer.name, run.manifest.terms
         if self._name not in run.manifest.member_named:
             raise Refusal(f"{self._name!r} is not a member of this run")

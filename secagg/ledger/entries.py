@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from secagg.crypto.signing import Claim, Digest, Record, Signature, Signed, Signer, digest
-from secagg.privacy.accounting import SpreadGaussian
+from secagg.privacy.accounting import Mechanism
 from secagg.protocol.messages import AboutRun, Header, Receipt
 
 FORMAT = 1
@@ -24,7 +24,7 @@ class Joined(AboutRun, frozen=True):
 
     rounds: int
     delta: float
-    mechanism: SpreadGaussian
+    mechanism: Mechanism
     notices: tuple[str, ...]
 
 
@@ -39,7 +39,7 @@ class Charged(AboutRun, frozen=True):
     """A site answered a round. It pays whether or not the sum is ever opened."""
 
     round: int
-    mechanism: SpreadGaussian
+    mechanism: Mechanism
     request: Digest
     header: Signed[Header]
 
@@ -63,7 +63,7 @@ class Aggregated(AboutRun, frozen=True):
     """The server finished a round. With no group used, the model stays as it was."""
 
     round: int
-    mechanism: SpreadGaussian
+    mechanism: Mechanism
     model_before: Digest
     model_after: Digest
     groups: tuple[GroupRecord, ...]

@@ -2,20 +2,23 @@
 
 Gaussian mechanisms compose exactly: rounds with noise multipliers z_i are together one Gaussian
 mechanism with mu^2 = sum(1 / z_i^2). That holds too when each is chosen after seeing the last
-(Smith and Thakurta, 2022). `dp-accounting` turns mu into epsilon. It takes a second to import, so
-it is loaded on first use.
+(Smith and Thakurta, 2022). Sampled mechanisms compose as privacy-loss distributions. Both come from
+`dp-accounting`, which takes a second to import, so it is loaded on first use.
 """
 
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from secagg.crypto.signing import Record
 
 # "stated": at most the manifest's number of colluders side with the server. "all": every other
 # client and every key holder does, so only a client's own share of the noise is left.
 Collusion = Literal["stated", "all"]
+CLIENT = "client"
+# With less noise a loss distribution grows too large, so sampling is given no credit.
+_LEAST_SAMPLED_MULTIPLIER = 0.5
 
 
 class SpreadGaussian(Record, frozen=True, tag_field="type", tag="spread-gaussian"):
@@ -26,6 +29,15 @@ class SpreadGaussian(Record, frozen=True, tag_field="type", tag="spread-gaussian
     # Each client adds 1 / honest of the variance.
     honest: int
 
+    @property
+    def unit(self) -> str:
+        return CLIENT
+
+    def event(self, collusion: Collusion) -> Any:
+        from dp_accounting import GaussianDpEvent
+
+        return GaussianDpEvent(self.mu_squared(collusion) ** -0.5)
+
     def mu_squared(self, collusion: Collusion) -> float:
         if self.noise_multiplier == 0:
             return math.inf
@@ -33,6 +45,61 @@ class SpreadGaussian(Record, frozen=True, tag_field="type", tag="spread-gaussian
 
     def epsilon(self, rounds: int, delta: float, collusion: Collusion = "stated") -> float:
         return epsilon_of(rounds * self.mu_squared(collusion), delta) if rounds else 0.0
+
+
+class SampledGaussian(Record, frozen=True, tag_field="type", tag="sampled-gaussian"):
+    """One round at record level. Adjacency is adding or removing all the rows of one unit.
+
+    A site adds all the noise itself, so colluders change nothing.
+    """
+
+    unit: str
+    # How many clipped contributions one unit's rows can touch. The noise is this many times larger.
+    reach: int
+    noise_multiplier: float
+    sampling_rate: float
+    steps: int
+
+    def event(self, collusion: Collusion) -> Any:
+        return _steps_event(self.noise_multiplier, self.sampling_rate, self.steps)
+
+    def mu_squared(self, collusion: Collusion) -> float:
+        """Gives sampling no credit."""
+        return self.steps / self.noise_multiplier**2 if self.noise_multiplier else math.inf
+
+    def epsilon(self, rounds: int, delta: float, collusion: Collusion = "stated") -> float:
+        if not rounds:
+            return 0.0
+        return _epsilon_of_steps(
+            self.noise_multiplier, self.sampling_rate, self.steps * rounds, delta
+        )
+
+
+Mechanism = SpreadGaussian | SampledGaussian
+
+
+def _steps_event(noise_multiplier: float, rate: float, steps: int) -> Any:
+    import dp_accounting as dp
+
+    step = dp.GaussianDpEvent(noise_multiplier)
+    return dp.SelfComposedDpEvent(dp.PoissonSampledDpEvent(rate, step) if rate < 1 else step, steps)
+
+
+@cache
+def _epsilon_of_steps(noise_multiplier: float, rate: float, steps: int, delta: float) -> float:
+    if noise_multiplier == 0:
+        return math.inf
+    unsampled = epsilon_of(steps / noise_multiplier**2, delta)
+    if rate == 1 or noise_multiplier < _LEAST_SAMPLED_MULTIPLIER:
+        return unsampled
+    from dp_accounting import pld, rdp
+
+    event = _steps_event(noise_multiplier, rate, steps)
+    # The Renyi bound sizes the grid, so that no target can exhaust memory. Each is an upper bound.
+    orders = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+    renyi = rdp.RdpAccountant(orders).compose(event).get_epsilon(delta)
+    accountant = pld.PLDAccountant(value_discretization_interval=1e-4 * max(renyi, 0.1))
+    return float(min(accountant.compose(event).get_epsilon(delta), renyi, unsampled))
 
 
 @cache
@@ -44,15 +111,31 @@ def epsilon_of(mu_squared: float, delta: float) -> float:
     return float(get_epsilon_gaussian(mu_squared**-0.5, delta))
 
 
-def noise_multiplier_for(epsilon: float, delta: float, rounds: int) -> float:
-    """The least multiplier, to six digits, for which `rounds` rounds stay within epsilon."""
+@cache
+def noise_multiplier_for(epsilon: float, delta: float, steps: int, rate: float = 1) -> float:
+    """The least multiplier, to a few digits, for which so many steps stay within epsilon."""
     if epsilon == math.inf:
         return 0.0
     from dp_accounting import get_sigma_gaussian
+    from scipy.optimize import brentq
 
-    exact = get_sigma_gaussian(epsilon, delta) * math.sqrt(rounds)
+    def rounded_up(value: float, digits: int) -> float:
+        return float(Context(digits, ROUND_CEILING).create_decimal_from_float(value))
+
+    def excess(log_multiplier: float) -> float:
+        return _epsilon_of_steps(math.exp(log_multiplier), rate, steps, delta) / epsilon - 1
+
     # The margin covers the tolerance of the two root searches.
-    return float(Context(6, ROUND_CEILING).create_decimal_from_float(exact * (1 + 1e-8)))
+    unsampled = rounded_up(get_sigma_gaussian(epsilon, delta) * math.sqrt(steps) * (1 + 1e-8), 6)
+    # Sampling at a rate can never divide the noise by more than that rate.
+    least = max(_LEAST_SAMPLED_MULTIPLIER, 0.99 * unsampled * rate)
+    if rate == 1 or unsampled <= least:
+        return unsampled
+    if excess(math.log(least)) > 0:
+        least = math.exp(brentq(excess, math.log(least), math.log(unsampled), xtol=1e-4))
+    while _epsilon_of_steps(multiplier := rounded_up(least, 4), rate, steps, delta) > epsilon:
+        least *= 1.0005
+    return multiplier
 
 
 def finite_or_none(epsilon: float) -> float | None:

@@ -1,29 +1,55 @@
-"""A cap on one client's privacy loss, across all of its runs."""
+"""A cap on one unit's privacy loss, across all of a site's runs."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from secagg.errors import Refusal
-from secagg.privacy.accounting import Collusion, SpreadGaussian, epsilon_of
+from secagg.privacy.accounting import CLIENT, Collusion, Mechanism, SpreadGaussian, epsilon_of
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A Gaussian-DP filter. `collusion` says which of the two epsilons the cap limits.
+    """`collusion` says which of the two epsilons the cap limits.
 
     The default trusts nobody. "stated" trusts the operator not to have invented members.
+
+    Later runs are chosen after seeing earlier ones, so the cap is a privacy filter. Without `order`
+    it is a Gaussian-DP filter: exact for unsampled mechanisms, and giving sampling no credit. With
+    it, it is a Renyi filter, whose order must stay fixed for as long as the cap does.
     """
 
     epsilon: float
     delta: float
     collusion: Collusion = "all"
+    unit: str = CLIENT
+    order: int | None = None
 
-    def check(self, charges: Iterable[tuple[SpreadGaussian, int]]) -> None:
+    def check(self, charges: Iterable[tuple[Mechanism, int]]) -> None:
         """Refuse unless these mechanisms, each for its number of rounds, fit together."""
         if self.epsilon == math.inf:
             return
-        total = math.fsum(each.mu_squared(self.collusion) * rounds for each, rounds in charges)
         # The figure is left out of the reason: it would tell this server about other runs.
-        if not epsilon_of(total, self.delta) <= self.epsilon:
+        if not self._spent([(self._for_unit(m), rounds) for m, rounds in charges]) <= self.epsilon:
             raise Refusal("the site's privacy budget does not cover this")
+
+    def _for_unit(self, mechanism: Mechanism) -> Mechanism:
+        if mechanism.unit == self.unit:
+            return mechanism
+        if isinstance(mechanism, SpreadGaussian):
+            # One record can turn a client's update into its opposite.
+            return replace(mechanism, noise_multiplier=mechanism.noise_multiplier / 2)
+        raise Refusal(f"the site's budget is for the unit {self.unit!r}, not {mechanism.unit!r}")
+
+    def _spent(self, charges: list[tuple[Mechanism, int]]) -> float:
+        mu_squared = math.fsum(each.mu_squared(self.collusion) * rounds for each, rounds in charges)
+        if self.order is None or mu_squared == math.inf:
+            return epsilon_of(mu_squared, self.delta)
+        from dp_accounting import rdp
+
+        accountant = rdp.RdpAccountant([self.order])
+        for mechanism, rounds in charges:
+            accountant.compose(mechanism.event(self.collusion), rounds)
+        return float(accountant.get_epsilon(self.delta))

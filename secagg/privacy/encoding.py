@@ -15,6 +15,8 @@ from secagg.errors import InputError
 # draws get too coarse for the grid.
 FEWEST_NOISE_STEPS, MOST_NOISE_STEPS = 2**8, 2**27
 _FEWEST_CLIP_STEPS = 2**8
+# Fine enough for a float32 gradient, and 2^11 contributions still add up in 32 bits.
+UNIT_STEPS = 2**20
 # Deviations of room kept for noise. A value passes them with probability 1.2e-15.
 TAIL = 8
 # Keeps floating-point rounding from lifting a clipped update over the integer bound.
@@ -56,6 +58,17 @@ class Encoding:
                 f"{FEWEST_NOISE_STEPS}; use more noise, smaller groups, or no noise at all"
             )
         return cls(clip_norm, clip_steps, share * clip_steps)
+
+    @classmethod
+    def for_units(cls, noise_multiplier: float) -> Self:
+        """The grid for DP-SGD. A contribution is clipped to 1, and one site adds all the noise."""
+        steps = math.floor(min(UNIT_STEPS, MOST_NOISE_STEPS / max(noise_multiplier, 1)))
+        if steps < _FEWEST_CLIP_STEPS or 0 < noise_multiplier * steps < FEWEST_NOISE_STEPS:
+            raise InputError(
+                f"noise of {noise_multiplier:g} clip norms does not fit the integer grid; use a "
+                "less extreme epsilon"
+            )
+        return cls(1.0, steps, noise_multiplier * steps)
 
     def encode(self, update: NDArray[Any], weight: float) -> NDArray[np.int32]:
         """Clip, weigh and round toward zero. The result's norm is at most `clip_steps`, exactly."""

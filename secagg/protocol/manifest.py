@@ -11,28 +11,22 @@ from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from secagg.crypto.signing import digest
 from secagg.errors import InputError
-from secagg.privacy.accounting import Collusion, SpreadGaussian
-from secagg.privacy.encoding import Encoding
 from secagg.protocol.arrays import ArraySpec, vector_dtype
+from secagg.protocol.schedule import Schedule, Slots
+from secagg.protocol.terms import MOST_MEMBERS, Terms
 from secagg.settings import Settings, list_problems, problems_in
 
 MOST_VALUES = 100_000_000
-MOST_MEMBERS = 100_000
 MOST_HOLDERS = 16
 # docs/protocol.md shows that differing member lists gain a server nothing up to this many.
 MOST_SPARE_HOLDERS = 2
 LONGEST_NAME = 128
 
-NO_GUARANTEE = "This run adds no noise. It gives no guarantee of differential privacy."
-SINGLE_UPDATES = "Groups may have one member, so the server sees single updates."
 
 Name = Annotated[
     str, Field(min_length=1, max_length=LONGEST_NAME, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")
 ]
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-ClipNorm = Annotated[float, Field(ge=1e-30, le=1e30)]
-Delta = Annotated[float, Field(ge=1e-30, lt=1)]
-Rounds = Annotated[int, Field(ge=1, le=1_000_000)]
 Trim = Annotated[float, Field(ge=0, lt=0.5)]
 
 
@@ -43,62 +37,6 @@ class Party(Settings):
 
 class Member(Party):
     weight: float = Field(gt=0, le=1)
-
-
-class Terms(Settings):
-    """The numbers that decide a run's privacy. They need no names, keys or data."""
-
-    rounds: Rounds
-    clip_norm: ClipNorm
-    noise_multiplier: float = Field(ge=0)
-    delta: Delta
-    groups: int = Field(ge=1)
-    smallest_group: int = Field(ge=1)
-    largest_group: int = Field(ge=1, le=MOST_MEMBERS)
-    # How many clients, in the whole federation, may side with the server.
-    colluders: int = Field(ge=0)
-    threshold: int
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.smallest_group > self.largest_group:
-            raise ValueError("the smallest group is larger than the largest")
-        if self.honest < 1:
-            raise ValueError(
-                f"{self.colluders} colluders leave nobody honest in a group of "
-                f"{self.smallest_group}"
-            )
-        _ = self.encoding  # Raises where the noise does not fit the grid.
-        return self
-
-    @property
-    def honest(self) -> int:
-        return self.smallest_group - self.colluders
-
-    @cached_property
-    def mechanism(self) -> SpreadGaussian:
-        return SpreadGaussian(self.clip_norm, self.noise_multiplier, self.honest)
-
-    @cached_property
-    def encoding(self) -> Encoding:
-        return Encoding.finest(
-            self.clip_norm, self.noise_multiplier, self.honest, self.largest_group
-        )
-
-    def epsilon(self, collusion: Collusion) -> float:
-        """The guarantee. It counts every round allowed, since the server chooses when to stop."""
-        return self.mechanism.epsilon(self.rounds, self.delta, collusion)
-
-    def colluding_holders(self, holders: int) -> int:
-        return 2 * self.threshold - holders - 1
-
-    @property
-    def notices(self) -> tuple[str, ...]:
-        applies = {
-            NO_GUARANTEE: self.noise_multiplier == 0,
-            SINGLE_UPDATES: self.smallest_group == 1,
-        }
-        return tuple(notice for notice in applies if applies[notice])
 
 
 class ServerRule(Settings):
@@ -132,8 +70,8 @@ class Manifest(Settings):
     format: Literal[1]
     nonce: Hex32
     notices: tuple[str, ...]
-    level: Literal["client"]
     terms: Terms
+    schedule: Schedule = Schedule()
     server_rule: ServerRule
     # The task's own settings. `secagg.tasks` reads them; they are never code.
     task: dict[str, JsonValue]
@@ -154,6 +92,8 @@ class Manifest(Settings):
             yield f"the notices must be exactly {list(self.terms.notices)}"
         if not 1 <= self.size <= MOST_VALUES:
             yield f"the model has {self.size:,} values; the limits are 1 and {MOST_VALUES:,}"
+        if self.schedule.training_rounds(self.terms.rounds) < 1:
+            yield "the statistics leave no round for training"
         if self.terms.groups * self.terms.smallest_group > len(self.members):
             yield f"{len(self.members)} members cannot fill {self.terms.groups} group(s)"
         # A site may also be a key holder, under the same name and key. Nothing else may repeat.
@@ -169,7 +109,11 @@ class Manifest(Settings):
 
     @cached_property
     def size(self) -> int:
-        return sum(spec.size for spec in self.arrays)
+        return self.slots.size
+
+    @cached_property
+    def slots(self) -> Slots:
+        return self.schedule.slots(sum(spec.size for spec in self.arrays))
 
     @cached_property
     def model_bytes(self) -> int:
@@ -218,7 +162,7 @@ class Run:
 
     @classmethod
     def create(cls, terms: Terms, **fields: Any) -> Self:
-        fixed = {"format": 1, "nonce": secrets.token_hex(32), "level": "client"}
+        fixed = {"format": 1, "nonce": secrets.token_hex(32)}
         try:
             manifest = Manifest.model_validate(
                 fixed | {"terms": terms, "notices": terms.notices} | fields

@@ -1,16 +1,31 @@
-"""FedAvg's step. A falling rate averages out the noise of the last rounds."""
+"""From a round's mean to the next model: FedAvg's step, the clip norm, or a statistic."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from secagg.privacy import adaptive
 from secagg.protocol.arrays import Vector
 from secagg.protocol.manifest import Manifest
 
 
-def step(
-    model: Vector, update: NDArray[np.float64], round_number: int, manifest: Manifest
-) -> Vector:
-    rule = manifest.server_rule
-    progress = (round_number - 1) / max(manifest.terms.rounds - 1, 1)
+def step(model: Vector, mean: NDArray[np.float64], round_number: int, manifest: Manifest) -> Vector:
+    terms, schedule, slots = manifest.terms, manifest.schedule, manifest.slots
+    phase, moved = schedule.phase(round_number, terms.rounds), model.copy()
+    if phase != "train":
+        rounds = schedule.survey_rounds if phase == "survey" else schedule.evaluation_rounds
+        scale = 1 if terms.record else terms.clip_norm
+        moved[slots.of(phase)] += mean[slots.of(phase)] / (scale * rounds)
+        return moved
+
+    # A falling rate averages out the noise of the last rounds.
+    rule, number = manifest.server_rule, round_number - schedule.survey_rounds
+    progress = (number - 1) / max(schedule.training_rounds(terms.rounds) - 1, 1)
     rate = rule.learning_rate * (1 - progress * (1 - rule.final_rate_share))
-    return (model + rate * update).astype(model.dtype)
+    if terms.record:
+        moved[slots.clip] += mean[slots.clip]
+    elif schedule.adaptive_clipping:
+        rate *= adaptive.clip_factor(model[slots.clip].item()) / adaptive.UPDATE_SHARE
+        vote = mean[slots.clip].item() / (adaptive.VOTE_SHARE * terms.clip_norm)
+        moved[slots.clip] += adaptive.log_step(vote, adaptive.rate_at(number))
+    moved[slots.weights] += rate * mean[slots.weights]
+    return moved

@@ -62,7 +62,7 @@ class Server:
         draw = self._draw(number, self.roster.refresh())
         collection = self._collect(draw)
         answers = Answers(collection, number, self.run, self.roster)
-        groups, update = self._open(collection, answers)
+        groups, update = self._open(collection, answers, number)
 
         model = self.model
         if update is not None:
@@ -124,7 +124,7 @@ class Server:
         return collection
 
     def _open(
-        self, collection: Collection, answers: Answers
+        self, collection: Collection, answers: Answers, number: int
     ) -> tuple[tuple[GroupRecord, ...], NDArray[np.float64] | None]:
         manifest, encoding = self.run.manifest, self.run.manifest.terms.encoding
         records, means, weights = [], [], []
@@ -145,5 +145,7 @@ class Server:
                 reason = "the sum is longer than honest members could make it"
                 records.append(GroupRecord(index, headers, "screened", reason))
         per_side = robust.trimmed_per_side(manifest.terms.groups, manifest.server_rule.trim)
+        if manifest.schedule.phase(number, manifest.terms.rounds) != "train":
+            per_side = 0  # Trimming would bias counts.
         update = robust.trimmed_mean(means, weights, per_side) if means else None
         return tuple(records), update

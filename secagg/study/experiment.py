@@ -1,22 +1,28 @@
 """A forecasting run on data that this machine holds whole, so exact metrics can be worked out."""
 
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
+from secagg.errors import InputError
+from secagg.ledger.store import Ledger
 from secagg.plan import Plan
 from secagg.protocol import arrays
 from secagg.protocol.arrays import Vector
 from secagg.protocol.manifest import ServerRule
 from secagg.server.rounds import Server
+from secagg.study.federation import Federation
 from secagg.study.progress import Progress
 from secagg.tasks import models
+from secagg.tasks.forecasting import Forecasting
 from secagg.tasks.metrics import Metrics, forecast_metrics
 from secagg.tasks.readings import Readings
-from secagg.tasks.training import Cohort
-from secagg.tasks.windows import Windows
+from secagg.tasks.settings import TaskSettings
 
+_log = logging.getLogger(__name__)
 _NOTE = (
     "These metrics are exact. They were worked out from the raw data, outside the protocol, so "
     "they are outside the guarantee, and so is any setting chosen by looking at them."
@@ -24,72 +30,107 @@ _NOTE = (
 
 
 class Experiment:
-    def __init__(self, plan: Plan, readings: Readings, train: Windows, test: Windows) -> None:
-        self._config, self._readings, self._test = plan.config, readings, test
-        self._model = models.forecaster(plan.config.task)
-        self._specs = arrays.describe(self._model.get_weights())
-        self.initial_model = arrays.flatten(self._model.get_weights())
-        self.cohort = Cohort(self._model, train, plan.config.training)
+    def __init__(
+        self, plan: Plan, clients: Mapping[str, Readings], new_ledger: Callable[[str], Ledger]
+    ) -> None:
+        config, self.clients = plan.config, clients
+        self._sample, self._training = next(iter(clients.values())), config.training
+        weights = models.forecaster(config.task, len(config.data.inputs)).get_weights()
+        self.federation = Federation.create(
+            plan.terms,
+            dict.fromkeys(clients, 1.0) | config.aggregation.weights,
+            config.federation.holders,
+            new_ledger,
+            schedule=plan.schedule,
+            server_rule=config.aggregation.model_dump(include=set(ServerRule.model_fields)),
+            arrays=arrays.describe(weights),
+            task=self._task_settings(plan).model_dump(mode="json"),
+        )
+        self._manifest = self.federation.run.manifest
+        self.initial_model = np.zeros(self._manifest.size, np.float32)
+        self.initial_model[self._manifest.slots.weights] = arrays.flatten(weights)
+        self.task = Forecasting(self._manifest, clients)
+        self._check_windows()
         self._mae_by_round = [self._score(self.initial_model)["mae"]]
 
-    def manifest_fields(self) -> dict[str, Any]:
-        config = self._config
-        return {
-            "server_rule": config.aggregation.model_dump(include=set(ServerRule.model_fields)),
-            "arrays": self._specs,
-            "task": {
-                "model": config.task.model_dump(),
-                "training": config.training.model_dump(exclude={"rounds"}),
-                "steps_per_day": self._readings.steps_per_day,
-            },
-        }
+    def _task_settings(self, plan: Plan) -> TaskSettings:
+        config, sample = plan.config, self._sample
+        # A boundary that is a share of the data's length would tell of the data.
+        given = config.data.test_from is not None
+        return TaskSettings(
+            forecast=config.task,
+            training=config.training.model_dump(exclude={"rounds"}),
+            statistics=config.statistics,
+            inputs=config.data.inputs,
+            step=sample.step,
+            test_from=str(config.data.test_from) if given else None,
+        )
+
+    def _check_windows(self) -> None:
+        task, sample = self.task, self._sample
+        for windows, part in ((task.train, "training"), (task.test, "test")):
+            if not windows.counts.any():
+                needed = task.settings.forecast.lookback(sample.step) + 1
+                raise InputError(
+                    f"{sample.source} has no {part} window: a forecast needs {needed} readings in "
+                    f"a row from one meter. The data has {sample.values.shape[1]} steps, and "
+                    f"testing starts after {sample.test_from} (see data.test_from)"
+                )
+        if idle := np.count_nonzero(task.train.counts == 0):
+            _log.warning(
+                "Warning: %d client(s) have no training window, and send only noise.", idle
+            )
 
     def train(self, server: Server, progress: Progress) -> Vector:
-        rounds = server.run.manifest.terms.rounds
-        while server.rounds_done < rounds:
+        while server.rounds_done < self._manifest.terms.rounds:
             server.run_round()
             mae = self._score(server.model)["mae"]
+            if mae is None:
+                raise InputError("training diverged; lower the learning rates or the clip norm")
             self._mae_by_round.append(mae)
             progress.round_done(
-                server.run, server.rounds_done, f"MAE {mae:.4g} {self._readings.unit}"
+                server.run, server.rounds_done, f"MAE {mae:.4g} {self._sample.unit}"
             )
         server.close()
         return server.model
 
-    def keras_model(self, weights: Vector) -> keras.Model:
-        self._model.set_weights(arrays.unflatten(weights, self._specs))
-        return self._model
+    def keras_model(self, model: Vector) -> keras.Model:
+        weights = model[self._manifest.slots.weights]
+        self.task.model.set_weights(arrays.unflatten(weights, self._manifest.arrays))
+        return self.task.model
 
     def results(self, shared: Vector) -> dict[str, Any]:
-        test, training = self._test, self._config.training
-        forecast = self.cohort.predict(shared, test)
-        ends = np.cumsum(test.counts)[:-1]
+        task, test, training = self.task, self.task.test, self._training
+        forecast, ends = task.predict(shared), np.cumsum(test.counts)[:-1]
         pieces = zip(np.split(forecast, ends), np.split(test.truth, ends), strict=True)
         fine_tuned = None
         if training.fine_tune_steps:
-            fine_tuned = self._score(self.cohort.train_alone(shared, training.fine_tune_steps))
-        alone = self.cohort.train_alone(self.initial_model, training.local_only_steps)
+            fine_tuned = self._score(
+                shared, task.train_alone(shared, shared, training.fine_tune_steps)
+            )
+        naive = {"last_value": test.last_value, "day_before": test.day_before}
+        if task.settings.forecast.model == "seasonal":
+            naive["weekly_median"] = test.usual
+        alone = task.train_alone(shared, self.initial_model, training.local_only_steps)
         return {
+            "released": task.released(shared),
+            "released_values": shared[self._manifest.slots.weights.stop :].tolist(),
             "data": {
-                "source": self._readings.source,
-                "unit": self._readings.unit,
+                "source": self._sample.source,
+                "unit": self._sample.unit,
                 "test_rows": len(test.truth),
             },
             "metrics_note": _NOTE,
             "metrics": forecast_metrics(forecast, test.truth),
             "fine_tuned": fine_tuned,
-            "baselines": {
-                "last_value": forecast_metrics(test.last_value, test.truth),
-                "day_before": forecast_metrics(test.day_before, test.truth),
-                "weekly_median": forecast_metrics(test.usual, test.truth),
-                "local_only": self._score(alone),
-            },
+            "baselines": {name: forecast_metrics(each, test.truth) for name, each in naive.items()}
+            | {"local_only": self._score(shared, alone)},
             "mae_by_round": self._mae_by_round,
             "per_client": {
                 name: forecast_metrics(*piece)
-                for name, piece in zip(self._readings.meters, pieces, strict=True)
+                for name, piece in zip(self.clients, pieces, strict=True)
             },
         }
 
-    def _score(self, weights: Vector) -> Metrics:
-        return forecast_metrics(self.cohort.predict(weights, self._test), self._test.truth)
+    def _score(self, model: Vector, weights: Vector | None = None) -> Metrics:
+        return forecast_metrics(self.task.predict(model, weights), self.task.test.truth)

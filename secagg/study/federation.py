@@ -6,10 +6,12 @@ from typing import Any, Self
 
 from secagg.client.node import Node
 from secagg.client.policy import Policy
+from secagg.client.record_level import Contributions
 from secagg.client.site import Trainer
 from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.privacy.budget import Budget
-from secagg.protocol.manifest import Run, Terms
+from secagg.protocol.manifest import Run
+from secagg.protocol.terms import Terms
 
 SERVER = "secagg-server"
 
@@ -57,7 +59,7 @@ class Federation:
         )
         return cls(run, server, holder_ledgers, sites)
 
-    def nodes(self, budget: Budget, trainers: Iterable[Trainer]) -> list[Node]:
+    def nodes(self, budget: Budget, trainers: Iterable[Trainer | Contributions]) -> list[Node]:
         policy = agreeing_policy(self.run, budget)
         return [Node(ledger, self.run) for ledger in self.holders] + [
             Node(ledger, self.run, (policy, trainer))

@@ -13,7 +13,8 @@ from secagg.client.site import Trainer
 from secagg.errors import InputError, SecaggError
 from secagg.privacy.budget import Budget
 from secagg.protocol.arrays import describe
-from secagg.protocol.manifest import MOST_MEMBERS, ServerRule, Terms
+from secagg.protocol.manifest import ServerRule
+from secagg.protocol.terms import MOST_MEMBERS, Terms
 from secagg.server.rounds import Server
 from secagg.settings import list_problems, problems_in
 from secagg.study.federation import DirectNetwork, Federation

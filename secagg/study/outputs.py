@@ -18,17 +18,21 @@ _LEDGER, _MODEL, _REPORT, _SUMMARY = "ledger.jsonl", "model.keras", "report.html
 _MANIFEST = "manifest.json"
 
 
+def check_free(out: Path) -> None:
+    """An earlier run's files are never overwritten."""
+    for name in (_LEDGER, _MANIFEST, _MODEL, _REPORT, _SUMMARY):
+        if (out / name).exists():
+            raise InputError(f"{out} already holds a run's {name}; choose another --out")
+
+
 def prepare(out: Path) -> None:
-    """Fail now, not after the last round. An earlier run's files are never overwritten."""
+    """Fail now, not after the last round."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {out}: {error.strerror}") from None
     if not os.access(out, os.W_OK):
         raise InputError(f"cannot write to the folder {out}")
-    for name in (_LEDGER, _MANIFEST, _MODEL, _REPORT, _SUMMARY):
-        if (out / name).exists():
-            raise InputError(f"{out} already holds a run's {name}; choose another --out")
 
 
 def write(

@@ -15,4 +15,6 @@ class Progress:
         terms = run.manifest.terms
         spent = format_epsilon(terms.mechanism.epsilon(number, terms.delta))
         width = len(str(terms.rounds))
-        self.say(f"Round {number:{width}}/{terms.rounds}  epsilon {spent:<7}  {error}")
+        phase = run.manifest.schedule.phase(number, terms.rounds)
+        work = error if phase == "train" else f"private {phase}"
+        self.say(f"Round {number:{width}}/{terms.rounds}  epsilon {spent:<7}  {work}")

@@ -1,31 +1,33 @@
-"""A whole federation in this process: the deployed server and nodes, with real encryption."""
+"""A whole federation on this machine: the deployed server and nodes, with real encryption."""
 
-from contextlib import closing
+import math
+import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from secagg.config import Config
 from secagg.errors import InputError
+from secagg.ledger.store import Ledger, MemoryLedger
 from secagg.plan import Plan
 from secagg.privacy.budget import Budget
 from secagg.server.rounds import Server
-from secagg.study import outputs
-from secagg.study.federation import Federation
+from secagg.study import loopback, outputs
 from secagg.study.progress import Progress
-from secagg.tasks.readings import Readings
-from secagg.tasks.windows import split_windows
+from secagg.tasks.readings import Readings, divide
 from secagg.transport.apps import GridNetwork, client_app
 from secagg.transport.in_process import InProcessGrid
 
 
-def simulate(config: Config, readings: Readings, out: Path, progress: Progress) -> dict[str, Any]:
-    """Each meter is a client."""
-    plan = Plan.make(config, len(readings.meters))
-    weights = dict.fromkeys(readings.meters, 1.0)
-    if unknown := sorted(config.aggregation.weights.keys() - weights.keys()):
+def simulate(
+    config: Config, readings: Readings, out: Path, progress: Progress, *, tls: bool = False
+) -> dict[str, Any]:
+    """In this process; or, with `tls`, across processes that talk through SuperLink."""
+    clients = divide(readings, config.federation.sites)
+    plan = Plan.make(config, len(clients))
+    if unknown := sorted(config.aggregation.weights.keys() - clients.keys()):
         raise InputError(f"aggregation.weights names clients that are not in the data: {unknown}")
-    windows = split_windows(readings)
-    outputs.prepare(out)
+    outputs.check_free(out)
     progress.say(f"{plan.clients} clients in {plan.terms.groups} group(s), from {readings.source}")
     for warning in plan.warnings:
         progress.say(f"Warning: {warning}")
@@ -33,18 +35,32 @@ def simulate(config: Config, readings: Readings, out: Path, progress: Progress) 
     # TensorFlow takes seconds to load, so bad input is refused first.
     from secagg.study.experiment import Experiment
 
-    experiment = Experiment(plan, readings, *windows)
-    federation = Federation.create(
-        plan.terms,
-        weights | config.aggregation.weights,
-        config.federation.holders,
-        **experiment.manifest_fields(),
-    )
-    with closing(federation):
-        budget = Budget(config.privacy.epsilon, config.privacy.delta, "stated")
-        nodes = federation.nodes(budget, experiment.cohort.trainers())
-        network = GridNetwork(InProcessGrid(list(map(client_app, nodes))), deadline=0)
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="secagg-")))
+
+        def new_ledger(name: str) -> Ledger:
+            return Ledger.create(loopback.home(work, name), name) if tls else MemoryLedger(name)
+
+        experiment = Experiment(plan, clients, new_ledger)
+        federation = stack.enter_context(closing(experiment.federation))
+        outputs.prepare(out)
+        if tls:
+            network, await_nodes = stack.enter_context(
+                loopback.deploy(work, federation.run, clients, _budget(config), progress)
+            )
+        else:
+            nodes = federation.nodes(_budget(config), experiment.task.trainers())
+            network = GridNetwork(InProcessGrid(list(map(client_app, nodes))), deadline=0)
         server = Server(federation.server, federation.run, network, experiment.initial_model)
+        if tls:
+            await_nodes(server.roster)
         shared = experiment.train(server, progress)
         progress.say("Verifying the ledger and training the baselines")
         return outputs.write(out, federation, experiment, shared)
+
+
+def _budget(config: Config) -> Budget:
+    """A cap that this one run uses up. No filter across runs is that tight for sampled steps."""
+    privacy = config.privacy
+    epsilon = privacy.epsilon if privacy.sampling_rate == 1 else math.inf
+    return Budget(epsilon, privacy.delta, "stated", privacy.unit)

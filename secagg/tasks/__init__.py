@@ -1,4 +1,4 @@
-"""Reading data, windows, Keras models and metrics. Only `models` and `training` load TensorFlow."""
+"""Reading data, windows, Keras models and metrics. Only training loads TensorFlow."""
 
 import os
 

@@ -29,7 +29,7 @@ def generated_households(count: int) -> Readings:
     return Readings(
         meters=[f"generated-{number:02}" for number in range(1, count + 1)],
         values=(kwh + appliances).round(3),
-        steps_per_day=24,
+        step=3600,
         test_from=_TEST_FROM,
         unit="kWh",
         source="generated meter readings, not real ones",

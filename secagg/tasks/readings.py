@@ -1,6 +1,8 @@
-"""Meters' readings on one regular time grid."""
+"""Meters' readings on one regular time grid, and their division among sites."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +13,32 @@ class Readings:
     meters: list[str]
     # A row for each meter and a column for each step. A gap is NaN.
     values: NDArray[np.float64]
-    steps_per_day: int
-    # The first step that is held out for testing.
+    # In seconds.
+    step: int
+    # The first column that is held out for testing.
     test_from: int
     unit: str
     # Where the readings came from, for reports.
     source: str
+    # The first column's time, in seconds since 1970 or since step 0.
+    start: int = 0
+    # Weather and the like, by meter, step and column.
+    inputs: NDArray[np.float32] | None = None
+
+    def of_meters(self, rows: list[int]) -> Self:
+        inputs = None if self.inputs is None else self.inputs[rows]
+        meters = [self.meters[row] for row in rows]
+        return replace(self, meters=meters, values=self.values[rows], inputs=inputs)
+
+
+def divide(readings: Readings, sites: int | None) -> dict[str, Readings]:
+    """Each client's readings. Without `sites`, each meter is a client.
+
+    A meter's site follows from its name alone, so adding one customer moves no other.
+    """
+    if sites is None:
+        return {name: readings.of_meters([row]) for row, name in enumerate(readings.meters)}
+    rows: list[list[int]] = [[] for _ in range(sites)]
+    for row, name in enumerate(readings.meters):
+        rows[int(hashlib.sha256(name.encode()).hexdigest(), 16) % sites].append(row)
+    return {f"site-{number}": readings.of_meters(own) for number, own in enumerate(rows, 1)}

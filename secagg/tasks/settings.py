@@ -1,29 +1,104 @@
-"""The settings that say what is learned, and how."""
+"""The settings that say what is learned, and how. They go into the manifest."""
 
-from typing import Literal
+import math
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from secagg.settings import Settings
-from secagg.tasks.windows import FEATURES
+
+SEASONAL_DAYS = 7
+SEASONAL_FEATURES = SEASONAL_DAYS + 2 + 2
+CALENDAR_CHANNELS = 6
 
 
 class ForecastSettings(Settings):
     kind: Literal["forecast"] = "forecast"
+    model: Literal["seasonal", "dense", "lstm", "gru", "bilstm", "lstm-gru"] = "seasonal"
     hidden_units: int = Field(4, ge=1, le=4096)
+    # In steps. The seasonal model always looks back a week, and one step ahead.
+    window: int = Field(24, ge=2, le=1000)
+    horizon: int = Field(1, ge=1, le=100_000)
+    calendar: bool = False
+    loss: Literal["mae", "mse"] = "mae"
 
-    @property
-    def parameters(self) -> int:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model == "seasonal" and (self.window, self.horizon, self.calendar) != (
+            24,
+            1,
+            False,
+        ):
+            raise ValueError('window, horizon and calendar need another model than "seasonal"')
+        return self
+
+    def lookback(self, step: int) -> int:
+        """How many steps before its target a window starts."""
+        if self.model == "seasonal":
+            return SEASONAL_DAYS * 86400 // step
+        return self.window + self.horizon - 1
+
+    def input_shape(self, inputs: int) -> tuple[int, ...]:
+        if self.model == "seasonal":
+            return (SEASONAL_FEATURES,)
+        return self.window, 2 + CALENDAR_CHANNELS * self.calendar + inputs
+
+    def parameters(self, inputs: int) -> int:
         """The size of `models.forecaster`, which planning needs without loading TensorFlow."""
-        return (FEATURES + 2) * self.hidden_units + FEATURES + 1
+        h, channels = self.hidden_units, self.input_shape(inputs)[-1]
+        flat = channels + (self.window if self.model != "seasonal" else 0)
+        lstm, gru = 4 * h * (channels + h + 1), 3 * h * (channels + h + 2)
+        body = {
+            "lstm": lstm,
+            "gru": gru,
+            "bilstm": 2 * lstm + h,
+            "lstm-gru": lstm + 6 * h * (h + 1),
+        }
+        return body.get(self.model, h * (flat + 1)) + h + 1 + flat
 
 
 class LocalTraining(Settings):
-    # Plain gradient descent, in each round.
+    # In each round: plain gradient descent at client level, and DP-SGD with Adam at record level.
     local_steps: int = Field(4, ge=1, le=1_000_000)
     learning_rate: float = Field(0.5, gt=0)
+    # Windows in a step: for a client at client level, and for each unit at record level.
     batch_size: int = Field(256, ge=1, le=65536)
     # Adam, when a client trains alone: after the last round, or as the local-only baseline.
     fine_tune_steps: int = Field(0, ge=0, le=1_000_000)
     local_only_steps: int = Field(100, ge=1, le=1_000_000)
     adam_learning_rate: float = Field(0.01, gt=0)
+
+
+class StatisticsSettings(Settings):
+    # Public bounds of the input columns. Those that have none are measured, and that is charged.
+    bounds: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = Field(
+        default_factory=dict
+    )
+    # Keep only so many input columns, by a charged score.
+    select: int | None = Field(None, ge=1)
+    # Turns on charged test metrics. A unit's mean error counts up to this public size.
+    error_bound: float | None = Field(None, gt=0)
+    # The rounds spent on each of those two jobs, as a share of the training rounds.
+    share: float = Field(0.1, gt=0, le=10)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, (low, high) in self.bounds.items():
+            if not low < high:
+                raise ValueError(f"the bounds of {name!r} must be a low and a higher number")
+        return self
+
+    def rounds_beside(self, training_rounds: int) -> int:
+        return math.ceil(self.share * training_rounds - 1e-9)
+
+
+class TaskSettings(Settings):
+    """All that a site needs to know to do the task."""
+
+    forecast: ForecastSettings
+    training: LocalTraining
+    statistics: StatisticsSettings
+    inputs: list[str]
+    # In seconds.
+    step: int = Field(ge=1)
+    test_from: str | None

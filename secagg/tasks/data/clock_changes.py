@@ -10,16 +10,21 @@ from numpy.typing import NDArray
 from secagg.tasks.data.stamps import Seconds, Stamps
 from secagg.tasks.data.table import Table
 
+# Where the data may not choose the year whose standard time is used.
+_RULES_OF = 2025
+
 
 def standard_time(table: Table, stamps: Stamps, meters: NDArray[np.uint32]) -> Seconds:
     zone, seconds, offsets = table.settings.timezone, stamps.seconds, stamps.offsets
     if stamps.axis.count or (offsets is None and zone is None):
         return seconds
     if offsets is not None and not (zone and stamps.exact):
+        if table.settings.step:
+            return seconds - offsets
         return seconds - offsets + offsets.min()  # type: ignore[no-any-return]
     assert zone
     utc = _to_utc(table, seconds, meters, zone) if offsets is None else seconds - offsets
-    year = datetime.fromtimestamp(int(utc.min()), UTC).year
+    year = _RULES_OF if table.settings.step else datetime.fromtimestamp(int(utc.min()), UTC).year
     seasons = (ZoneInfo(zone).utcoffset(datetime(year, month, 15)) for month in (1, 7))
     return utc + min(round(offset.total_seconds()) for offset in seasons if offset is not None)
 

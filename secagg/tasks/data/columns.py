@@ -75,12 +75,14 @@ class Columns:
             values = numbers.parse(cells, self._decimal(name))
             unreadable = (values.is_null() & cells.is_not_null()).arg_true()
             negative = values.filter(values < 0)
-            if len(negative) and negative.is_in(numbers.SENTINELS).all():
+            marked = negative.filter(negative.is_in(numbers.SENTINELS))
+            if len(marked) and (len(marked) == len(negative) or self.table.settings.step):
+                is_marked = values.is_in(numbers.SENTINELS).fill_null(False)
                 self.table.note(
-                    (values < 0).arg_max() or 0,
-                    f"took {negative[0]:g} in {name!r} as missing, {len(negative)} time(s)",
+                    is_marked.arg_max() or 0,
+                    f"took {marked[0]:g} in {name!r} as missing, {len(marked)} time(s)",
                 )
-                values = values.set((values < 0).fill_null(False), None)
+                values = values.set(is_marked, None)
             self._numbers[name] = values, unreadable
         return self._numbers[name]
 

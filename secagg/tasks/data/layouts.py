@@ -58,7 +58,9 @@ def observe(columns: Columns, stamps: Stamps | None = None) -> Observations:
         )
     time = [table.column(name, "data.time") for name in settings.time]
     meter = table.column(settings.meter, "data.meter") if settings.meter else None
-    value = _value_columns(columns, {*time, meter})
+    value = _value_columns(
+        columns, {*time, meter, *(table.column(n, "data.inputs") for n in settings.inputs)}
+    )
     stamps, rows = stamps or read_stamps(columns, time), len(table.cells)
     values = np.concatenate([columns.numbers(name).to_numpy() for name in value])
     axis, hour_24 = stamps.axis, None if settings.stamps else stamps.hour_24
@@ -84,7 +86,7 @@ def _value_columns(columns: Columns, taken: set[str | None]) -> list[str]:
     named = [table.column(n, "data.value", in_every_file=everywhere) for n in settings.value]
     others = [name for name in table.cells.columns if name not in taken]
     if taken & set(named) or len(set(named)) < len(named):
-        raise InputError("data.value names a column twice, or the time or meter column")
+        raise InputError("data.value names a column twice, or a time, meter or input column")
     if settings.layout == "interval-columns":
         named = named or intervals.interval_columns(others)
         if not intervals.span_of(len(named)):

@@ -1,12 +1,17 @@
 """The one way from a path to readings that can be trained on."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
 
 from secagg.errors import InputError
 from secagg.tasks.data.columns import Columns
 from secagg.tasks.data.findings import findings
-from secagg.tasks.data.layouts import observe, select_rows
+from secagg.tasks.data.layouts import Observations, observe, select_rows
 from secagg.tasks.data.regular import Grid, regularise
 from secagg.tasks.data.settings import DAY, DataSettings, duration_text
 from secagg.tasks.data.table import Table
@@ -20,16 +25,36 @@ def read_grid(path: Path, settings: DataSettings) -> Grid:
     """Warns of whatever was left out, was assumed, or looks wrong."""
     table = Table.read(path, settings)
     select_rows(table)
-    seen = observe(Columns(table))
+    columns = Columns(table)
+    seen = observe(columns)
+    inputs = [columns.numbers(table.column(name, "data.inputs")) for name in settings.inputs]
     # The text is the bulk of the memory, and messages need only the rows' origins.
     table.cells = table.cells.clear()
     grid = regularise(table, seen)
+    if inputs:
+        grid = replace(grid, inputs=np.dstack([_input(table, seen, grid, each) for each in inputs]))
     warnings = [*findings(grid), *table.notes]
     for warning in warnings[:_MOST_WARNINGS]:
         _log.warning("Warning: %s", warning)
     if warnings[_MOST_WARNINGS:]:
         _log.warning("`secagg data check` lists %d more.", len(warnings) - _MOST_WARNINGS)
     return grid
+
+
+def _input(table: Table, seen: Observations, grid: Grid, column: pl.Series) -> NDArray[np.float32]:
+    """A further column on the readings' grid. It is averaged, whatever the readings are."""
+    averaged = {"quantity": "power", "rescale": [], "unit": "mean"}
+    if table.settings.repeated == "sum":
+        averaged["repeated"] = "mean"
+    own = regularise(
+        replace(table, settings=table.settings.model_copy(update=averaged)),
+        replace(
+            seen, values=np.resize(column.to_numpy(), len(seen.values)), value_columns=[column.name]
+        ),
+    )
+    at = np.arange(grid.values.shape[1]) + (grid.start - own.start) // grid.step
+    inside = (at >= 0) & (at < own.values.shape[1])
+    return np.where(inside, own.values[:, np.where(inside, at, 0)], np.nan).astype(np.float32)
 
 
 def read_meters(path: Path, settings: DataSettings) -> Readings:
@@ -46,4 +71,6 @@ def read_meters(path: Path, settings: DataSettings) -> Readings:
         boundary = grid.axis.seconds(settings.test_from, "data.test_from")
         test_from = max((boundary - grid.start) // grid.step, 0)
     unit = grid.unit or "data units"
-    return Readings(grid.meters, grid.values, DAY // grid.step, test_from, unit, path.name)
+    return Readings(
+        grid.meters, grid.values, grid.step, test_from, unit, path.name, grid.start, grid.inputs
+    )

@@ -31,6 +31,8 @@ class Grid:
     step: int
     axis: Axis
     unit: str | None
+    # By meter, interval and column.
+    inputs: NDArray[np.float32] | None = None
 
     def tell(self, column: int) -> str | int:
         return self.axis.tell(self.start + column * self.step)
@@ -94,6 +96,8 @@ def _sorted(meters: NDArray[np.uint32], times: Seconds) -> NDArray[np.intp]:
 
 def _steps(table: Table, seen: Observations, order: NDArray[np.intp]) -> Seconds:
     """Each meter's commonest time between readings, or else the whole table's."""
+    if table.settings.step:
+        return np.full(len(seen.names), seconds_in(table.settings.step))
     meters = seen.meters[order]
     gaps = (
         pl.LazyFrame({"meter": meters[1:], "gap": np.diff(seen.times[order])})
@@ -125,7 +129,7 @@ def _snapped(table: Table, seen: Observations, entries: NDArray[np.intp], step: 
     times = seen.times[entries]
     phases, counts = np.unique(times[:: len(times) // 9973 + 1] % step, return_counts=True)
     tolerance, phase = min(_DRIFT_SECONDS, step // 10), int(phases[counts.argmax()])
-    if min(phase, step - phase) <= tolerance:
+    if table.settings.step or min(phase, step - phase) <= tolerance:
         phase = 0
     snapped = (times - phase + step // 2) // step * step + phase
     if (off := np.abs(snapped - times) > tolerance).any():

@@ -81,6 +81,8 @@ class DataSettings(Settings):
     similar_names: Literal["same", "different"] | None = None
     time: Texts = Field(default_factory=list, max_length=5)
     value: Texts = Field(default_factory=list)
+    # Further columns of numbers for the model, such as the weather. They are averaged.
+    inputs: Texts = Field(default_factory=list, max_length=64)
     where: dict[str, Texts] = Field(default_factory=dict)
     unit: str | None = Field(None, max_length=40)
     quantity: Literal["energy", "power"] | None = None
@@ -97,6 +99,9 @@ class DataSettings(Settings):
     year: int | None = Field(None, ge=1900, le=2200)
     timezone: Annotated[str, AfterValidator(_zone)] | None = None
     time_step: Duration | None = None
+    # The time between readings. Giving it also stops one unit's rows from deciding anything about
+    # how the others are read, which record-level privacy needs.
+    step: Duration | None = None
     stamps: Literal["start", "end"] | None = None
     repeated: Literal["refuse", "first", "last", "mean", "sum"] = "refuse"
     resample: Duration | None = None

@@ -164,10 +164,14 @@ def _with_years(
     days = np.array([day.toordinal() for day in dates])
     earlier = days < days[0]
     steps_back = [np.count_nonzero(np.diff(d[index]) < 0) for d in (days, days + 366 * earlier)]
-    if not (steps_back[1] < steps_back[0] and steps_back[1] * 20 < len(index)):
+    if table.settings.step or not (
+        steps_back[1] < steps_back[0] and steps_back[1] * 20 < len(index)
+    ):
         earlier[:] = False
     leap_days = [at for at, day in enumerate(dates) if (day.month, day.day) == (2, 29)]
     year = table.settings.year
+    if year is None and table.settings.step:
+        raise table.error(0, "the dates have no year; with data.step, set data.year too")
     if year is None:
         year = 2000 - int(earlier[leap_days[0]]) if leap_days else 2001
         table.note(0, f"the dates have no year, so they start in {year} (data.year)")

@@ -1,0 +1,186 @@
+"""Load forecasting for the clients that one process hosts, at either privacy level."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from secagg.client.client_level import scheduled
+from secagg.client.record_level import Chosen, Contributions, Total
+from secagg.client.site import Trainer
+from secagg.privacy import adaptive
+from secagg.protocol.arrays import Vector
+from secagg.protocol.manifest import Manifest
+from secagg.protocol.schedule import Phase
+from secagg.tasks import models, statistics, units
+from secagg.tasks.gradients import MOST_UNITS_AT_ONCE, ClippedSum
+from secagg.tasks.readings import Readings
+from secagg.tasks.settings import TaskSettings
+from secagg.tasks.statistics import Floats, Owners, Survey
+from secagg.tasks.training import Cohort
+from secagg.tasks.windows import Windows
+
+_ROWS_IN_A_CALL = 4096
+# Bounds are rough, so a scaled input may pass 1, but not by much.
+_FURTHEST_INPUT = 3
+
+
+class Forecasting:
+    """Everything about the task comes from the manifest. Only the readings are the clients'."""
+
+    def __init__(self, manifest: Manifest, clients: Mapping[str, Readings]) -> None:
+        self.manifest, self.clients = manifest, list(clients.values())
+        self.settings = settings = TaskSettings.model_validate(manifest.task)
+        self.model = models.forecaster(settings.forecast, len(settings.inputs))
+        self.train, self.test = (
+            Windows.cut(self.clients, settings.forecast, test=test) for test in (False, True)
+        )
+        self.cohort = Cohort(self.model, self.train, settings)
+        self._survey = Survey(settings.inputs, settings.statistics)
+        self._lock = threading.Lock()
+        self._latest: tuple[tuple[int, bytes], NDArray[Any]] | None = None
+
+    def trainers(self) -> list[Trainer | Contributions]:
+        if not (record := self.manifest.terms.record):
+            everyone = range(len(self.clients))
+            return [scheduled(self.manifest, partial(self._work, client)) for client in everyone]
+
+        def loss(outputs: tf.Tensor, target: tf.Tensor, importance: tf.Tensor) -> tf.Tensor:
+            return models.losses(
+                self.settings.forecast.loss, importance * (outputs[..., 0] - target)
+            )
+
+        clipped_sum = ClippedSum(self.model, loss)
+        return [_Site(self, at, record.unit, clipped_sum) for at in range(len(self.clients))]
+
+    def released(self, model: Vector) -> dict[str, Any]:
+        """The statistics that the model's vector holds. They are noised, charged and public."""
+        manifest, settings = self.manifest, self.settings.statistics
+        found: dict[str, Any] = {}
+        for log_factor in model[manifest.slots.clip]:
+            first = (manifest.terms.record or manifest.terms).clip_norm
+            found["clip_norm"] = first * adaptive.clip_factor(float(log_factor))
+        if self._survey.inputs:
+            survey, rounds = model[manifest.slots.survey], manifest.schedule.survey_rounds
+            found |= {
+                "bounds": self._survey.bounds(survey, self._deviation(rounds)),
+                "feature_scores": self._survey.scores(survey),
+                "selected": self._survey.selected(survey),
+            }
+        if settings.error_bound:
+            deviation = self._deviation(manifest.schedule.evaluation_rounds)
+            mean = model[manifest.slots.evaluation]
+            found["metrics"] = statistics.evaluation_metrics(mean, settings.error_bound, deviation)
+        return found
+
+    def _deviation(self, rounds: int) -> float:
+        return self.manifest.terms.mean_deviation(len(self.manifest.members), max(rounds, 1))
+
+    def scaled(self, features: NDArray[np.float32], model: Vector) -> NDArray[np.float32]:
+        """Inputs go from their bounds to -1 and 1. One that was not selected becomes 0."""
+        if not (names := self.settings.inputs):
+            return features
+        released, scaled = self.released(model), features.copy()
+        low, high = np.array([released["bounds"][name] for name in names]).T
+        inputs = (features[..., -len(names) :] - low) / (high - low) * 2 - 1
+        inputs = inputs.clip(-_FURTHEST_INPUT, _FURTHEST_INPUT)
+        scaled[..., -len(names) :] = inputs * np.isin(names, released["selected"])
+        return scaled
+
+    def predict(self, model: Vector, weights: NDArray[Any] | None = None) -> Floats:
+        """Test forecasts from the model, or from each client's own `weights` and its scaling."""
+        test = replace(self.test, features=self.scaled(self.test.features, model))
+        return self.cohort.predict(
+            model[self.manifest.slots.weights] if weights is None else weights, test
+        )
+
+    def train_alone(self, model: Vector, start: Vector, steps: int) -> NDArray[Any]:
+        features = self.scaled(self.train.features, model)
+        return self.cohort.train(start[self.manifest.slots.weights], features, steps, alone=True)
+
+    def statistics(
+        self, phase: Phase, model: Vector, rows: Any, owners: Owners, count: int
+    ) -> Floats:
+        """`rows` picks training windows for the survey, and test windows for the evaluation."""
+        if phase == "evaluation":
+            errors = (self.predict(model) - self.test.truth)[rows]
+            bound = self.settings.statistics.error_bound or 1
+            return statistics.evaluation_rows(errors, bound, owners, count)
+        inputs = self.train.features[rows, -1, -len(self.settings.inputs) :].astype(np.float64)
+        change = (self.train.truth - self.train.usual)[rows]
+        return self._survey.rows(inputs, change, owners, count)
+
+    def _work(self, client: int, phase: Phase, round_number: int, model: Vector) -> Vector:
+        """The first client to be asked for a round does it for all of them."""
+        request = (round_number, model.tobytes())
+        with self._lock:
+            if self._latest is None or self._latest[0] != request:
+                self._latest = request, self._work_for_all(phase, model)
+            return self._latest[1][client]  # type: ignore[no-any-return]
+
+    def _work_for_all(self, phase: Phase, model: Vector) -> NDArray[Any]:
+        if phase != "train":
+            owners = (self.train if phase == "survey" else self.test).owners
+            return self.statistics(phase, model, slice(None), owners, len(self.clients))
+        weights, features = (
+            model[self.manifest.slots.weights],
+            self.scaled(self.train.features, model),
+        )
+        steps = self.settings.training.local_steps
+        return self.cohort.train(weights, features, steps, alone=False) - weights
+
+
+class _Site(Contributions):
+    def __init__(self, task: Forecasting, client: int, unit: str, clipped_sum: ClippedSum) -> None:
+        settings = task.settings
+        self._task, self._client, self._clipped_sum = task, client, clipped_sum
+        self.unit, self.reach = unit, units.reach(unit, settings.forecast, settings.step)
+        self._width = units.windows_in_a_step(unit, settings.step, settings.training.batch_size)
+        rows, owners = self._owned(task.train)
+        order = np.argsort(owners, kind="stable")
+        self._rows, self._sizes = rows[order], np.bincount(owners)
+        self._starts, self.count = np.cumsum(self._sizes) - self._sizes, len(self._sizes)
+        self._targets = task.train.of_rows(self._rows).targets(owners[order])
+
+    def _owned(self, windows: Windows) -> tuple[NDArray[np.int64], Owners]:
+        """The site's windows that belong to a contribution, and which one each belongs to."""
+        task, client = self._task, self._client
+        rows = windows.starts[client] + np.arange(windows.counts[client])
+        owners = units.contribution_of(
+            windows.of_rows(rows), task.clients[client], self.unit, task.settings.forecast
+        )
+        return rows[owners != units.NOBODY], owners[owners != units.NOBODY]
+
+    def statistics(self, phase: Phase, model: Vector) -> Floats:
+        task = self._task
+        rows, owners = self._owned(task.train if phase == "survey" else task.test)
+        return task.statistics(phase, model, rows, owners, int(owners.max(initial=-1)) + 1)
+
+    def clipped_sum(
+        self, model: Vector, chosen: Chosen, clip_norm: float, clip_steps: int
+    ) -> tuple[Total, int]:
+        weights = model[self._task.manifest.slots.weights]
+        total, votes = np.zeros(len(weights), np.int64), 0
+        # Every call has one shape, so XLA compiles once, and computes each unit the same way.
+        at_once = min(max(_ROWS_IN_A_CALL // self._width, 1), MOST_UNITS_AT_ONCE)
+        for first in range(0, len(chosen), at_once):
+            columns = self._batch(model, chosen[first : first + at_once], at_once)
+            part, part_votes = self._clipped_sum(weights, columns, clip_norm, clip_steps)
+            total, votes = total + part, votes + part_votes
+        return total, votes
+
+    def _batch(self, model: Vector, chosen: Chosen, padded_to: int) -> list[NDArray[np.float32]]:
+        """All of a contribution's windows if they fit, and else a random draw from them."""
+        is_real = np.arange(padded_to)[:, None] < len(chosen)
+        chosen = np.resize(chosen, padded_to)
+        sizes, slots = self._sizes[chosen, None], np.arange(self._width)
+        drawn = np.random.default_rng().integers(sizes, size=(padded_to, self._width))
+        at = self._starts[chosen, None] + np.where(sizes > self._width, drawn, slots % sizes)
+        shares = (is_real & (slots < sizes)) / np.minimum(sizes, self._width)
+        features = self._task.scaled(self._task.train.features[self._rows[at]], model)
+        return [features, shares.astype(np.float32), *(column[at] for column in self._targets)]

@@ -1,0 +1,36 @@
+"""Forecasting runs for tests, from a config's keys and readings."""
+
+import math
+
+import numpy as np
+
+from secagg.config import load_config
+from secagg.ledger.store import MemoryLedger
+from secagg.plan import Plan
+from secagg.privacy.budget import Budget
+from secagg.server.rounds import Server
+from secagg.study.experiment import Experiment
+from secagg.study.federation import DirectNetwork
+from secagg.study.progress import Progress
+from secagg.tasks.readings import divide
+
+RECORD = {"privacy.units": 10, "data.step": '"1h"', "data.test_from": 840, "federation.sites": 2}
+
+
+def configured(keys):
+    return load_config(None, [f"{key}={value}" for key, value in keys.items()])
+
+
+def experiment(readings, keys):
+    config = configured(keys)
+    clients = divide(readings, config.federation.sites)
+    return Experiment(Plan.make(config, len(clients)), clients, MemoryLedger)
+
+
+def trained(readings, keys):
+    """The experiment, and its last model."""
+    run = experiment(readings, keys)
+    federation = run.federation
+    network = DirectNetwork(federation.nodes(Budget(math.inf, 1e-5), run.task.trainers()))
+    server = Server(federation.server, federation.run, network, run.initial_model)
+    return run, np.array(run.train(server, Progress(lambda line: None)))
