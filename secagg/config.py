@@ -130,8 +130,8 @@ class Config(Settings):
             yield f"{key}: at record level this must be given, since the data may not decide it"
         if privacy.unit == CUSTOMER and self.federation.sites is None:
             yield "federation.sites: with a customer as the unit, a site must hold many meters"
-        if privacy.unit == ROW and (data.repeated != "refuse" or data.layout == "interval-columns"):
-            yield "privacy.unit: a row must be one reading, not a day of them or a repeat"
+        if privacy.unit == ROW and (data.repeated != "refuse" or data.layout != "long"):
+            yield "privacy.unit: a row must be one reading: use the long layout, with no repeats"
         if (
             privacy.unit not in (CUSTOMER, ROW)
             and data.step

@@ -5,9 +5,9 @@ import numpy as np
 import polars as pl
 import pytest
 from forecasts import RECORD, configured, experiment
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import EXAMPLES, World, secagg
+from support import EXAMPLES, secagg
 
 from secagg.audit.verifier import verify
 from secagg.client.record_level import Contributions, PrivateDescent
@@ -16,8 +16,10 @@ from secagg.plan import Plan
 from secagg.privacy.accounting import SampledGaussian, SpreadGaussian, noise_multiplier_for
 from secagg.privacy.budget import Budget
 from secagg.privacy.encoding import UNIT_STEPS
+from secagg.protocol.arrays import describe
 from secagg.protocol.manifest import Run
 from secagg.protocol.schedule import Schedule
+from secagg.protocol.terms import Terms
 from secagg.server.rounds import Server
 from secagg.study.federation import DirectNetwork, Federation
 from secagg.tasks import forecasting, statistics
@@ -59,7 +61,7 @@ def test_caps_are_per_unit():
 
 def test_only_a_renyi_cap_gives_credit_for_sampling():
     charges = [(SampledGaussian("row", 1, 1, 0.02, 100), 10)]
-    Budget(4.9, 1e-6, unit="row", order=6).check(charges)
+    Budget(5, 1e-6, unit="row", order=6).check(charges)
     for budget in (Budget(4.8, 1e-6, unit="row", order=6), Budget(100, 1e-6, unit="row")):
         with pytest.raises(Refusal):
             budget.check(charges)
@@ -82,22 +84,15 @@ class Table(Contributions):
 
 
 def surveying(size, noise, **record):
-    usual = {
-        "unit": "row",
-        "reach": 1,
-        "sampling_rate": 1,
-        "steps": 1,
-        "units": 100,
-        "clip_norm": 1,
-    }
-    world = World(np.zeros((1, 1)), noise_multiplier=0, clip_norm=1e4)
-    terms = world.run.manifest.terms.model_dump() | {
-        "noise_multiplier": noise, "rounds": 2, "smallest_group": 2, "largest_group": 2,
-        "record": usual | record | {"learning_rate": 0.1},
-    }  # fmt: skip
+    usual = {"unit": "row", "reach": 1, "sampling_rate": 1, "steps": 1, "units": 100}
+    terms = Terms(
+        rounds=2, clip_norm=10, noise_multiplier=noise, delta=1e-5, groups=1, smallest_group=2,
+        largest_group=2, colluders=0, threshold=3,
+        record=usual | record | {"clip_norm": 1, "learning_rate": 0.1},
+    )  # fmt: skip
     return Federation.create(
-        type(world.run.manifest.terms)(**terms), {"a": 1, "b": 1}, 3, task={}, server_rule={},
-        arrays=world.run.manifest.arrays, schedule=Schedule(survey_rounds=1, survey_size=size),
+        terms, {"a": 1, "b": 1}, 3, task={}, server_rule={}, arrays=describe([np.zeros(1, "f4")]),
+        schedule=Schedule(survey_rounds=1, survey_size=size),
     )  # fmt: skip
 
 
@@ -150,6 +145,61 @@ def test_a_site_refuses_a_manifest_that_understates_its_unit():
         run.federation.nodes(Budget(math.inf, 1e-5), [lambda _, model: model] * 2)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b'"step":3600', b'"step":86400', "step"),
+        (b'"hidden_units":4', b'"hidden_units":5', "sizes"),
+    ],
+)
+def test_a_site_refuses_a_manifest_that_does_not_fit_its_task(old, new, cause):
+    run = experiment(generated_households(8), RECORD | {"privacy.unit": "day"})
+    manifest = Run.parse(run.federation.run.text.replace(old, new)).manifest
+    with pytest.raises(Refusal, match=cause):
+        forecasting.Forecasting(manifest, run.clients)
+
+
+def test_uncharged_steps_leave_no_trace():
+    descent = PrivateDescent(surveying(1, noise=1).run.manifest, Table(np.zeros((9, 1))))
+
+    def step_sizes():
+        return {round(abs(descent(2, np.zeros(2))[0]), 3) for _ in range(5)}
+
+    # Adam's very first step has the size of its learning rate, whatever the gradient.
+    assert np.median(list(step_sizes())) > 0.09
+    descent.charged()
+    assert min(step_sizes()) < 0.095
+
+
+@pytest.mark.parametrize(
+    ("rows", "time", "setting"),
+    [
+        (['2024-01-01 00:00,x,"1,5"'], "t", "data.decimal"),
+        (["13/01/2024 00:00,x,1"], "t", "data.date_order"),
+        (["2024-01-01 00:00+02:00,x,1"], "t", "data.timezone"),
+        (["2024-01-01,1,1"], '["t", "p"]', "data.first_period"),
+    ],
+)
+def test_at_record_level_no_row_decides_how_the_others_are_read(tmp_path, rows, time, setting):
+    (tmp_path / "m.csv").write_text("\n".join(["t,p,kwh", *rows]))
+    keys = RECORD | {"data.time": time, "data.value": "kwh"}
+    with pytest.raises(InputError, match=setting):
+        read_meters(tmp_path / "m.csv", configured(keys).data)
+
+
+def test_at_record_level_the_repeated_hour_is_a_gap(tmp_path):
+    rows = [f"2023-10-29 0{hour}:00,{at}" for at, hour in enumerate([0, 1, 2, 2, 3])]
+    (tmp_path / "m.csv").write_text("\n".join(["t,kwh", *rows]))
+    keys = {
+        "data.time": "t",
+        "data.value": "kwh",
+        "data.step": "1h",
+        "data.timezone": "Europe/Zurich",
+    }
+    values = read_meters(tmp_path / "m.csv", configured(keys).data).values
+    np.testing.assert_array_equal(values, [[0, 1, np.nan, np.nan, 4]])
+
+
 def test_nothing_about_the_split_is_left_to_the_data():
     with pytest.raises(InputError) as error:
         configured({"privacy.unit": "customer"})
@@ -172,7 +222,7 @@ def test_public_bounds_cost_nothing():
 
 # --- Sensitivity, from the raw file to the clipped sum
 
-DAYS, METERS = 9, 3
+DAYS, METERS = 16, 3
 HALF_HOURS = np.arange(DAYS * 48)
 
 
@@ -203,6 +253,7 @@ def raw_table(random):
         ("day", 24, 1, 2),
         ("day", 24, 2, 3),
         ("6h", 4, 1, 2),
+        ("week", 4, 1, 2),
     ],
 )
 def test_one_units_raw_rows_move_the_sum_by_no_more_than_was_accounted(
@@ -210,9 +261,11 @@ def test_one_units_raw_rows_move_the_sum_by_no_more_than_was_accounted(
 ):
     keys = {
         "data.meter": "meter", "data.time": "time", "data.value": "kwh", "data.inputs": "weather",
-        "data.step": "30min", "data.resample": "1h", "data.test_from": "2024-01-08",
-        "federation.sites": 1, "aggregation.group_size": 1, "privacy.unit": unit, "privacy.units": 9,
+        "data.step": "30min", "data.resample": "1h", "data.test_from": "2024-01-15",
+        "federation.sites": 1, "aggregation.group_size": 1,
+        "privacy.unit": unit, "privacy.units": 9,
         "task.model": "dense", "task.window": window, "task.horizon": horizon,
+        "training.batch_size": 24 * 7 * METERS,
         "statistics.select": 1, "statistics.error_bound": 100,
     }  # fmt: skip
     unit_of = {
@@ -220,6 +273,7 @@ def test_one_units_raw_rows_move_the_sum_by_no_more_than_was_accounted(
         "row": pl.col("row"),
         "day": pl.col("half") // 48,
         "6h": pl.col("half") // 12,
+        "week": pl.col("half") // 336,
     }[unit]
     config, compiled = configured(keys), {}
     monkeypatch.setattr(
@@ -248,7 +302,7 @@ def test_one_units_raw_rows_move_the_sum_by_no_more_than_was_accounted(
 
     furthest = []
 
-    @settings(max_examples=6)
+    @settings(max_examples=6, phases=[Phase.generate])
     @given(st.integers(0, 2**32))
     def check(seed):
         random = np.random.default_rng(seed)

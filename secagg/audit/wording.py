@@ -1,13 +1,21 @@
 """What a run promises and what it does not, in the words that every command and page uses."""
 
 from secagg.privacy.accounting import format_epsilon
-from secagg.protocol.terms import NO_GUARANTEE, Terms, describe_unit
+from secagg.protocol.terms import CUSTOMER, NO_GUARANTEE, ROW, Terms, describe_unit
 
 LIMITS = (
     "The server's ledger alone is a lower bound. A hidden charge shows only in that site's ledger, "
     "and a hidden opening only in the key holders' ledgers.",
     "No ledger proves that noise was really added, or that the model was computed honestly.",
     "Who takes part, their public weights and the timing of their replies are not protected.",
+)
+_EXTENT = {
+    CUSTOMER: "A customer is one meter's name; one with two meters counts as two.",
+    ROW: "A row is one reading of one meter.",
+}
+_BLOCK_EXTENT = (
+    "Blocks start at midnight in standard time, and weeks on Monday. A reading belongs where its "
+    "interval starts, and a span that crosses an edge counts as two."
 )
 
 
@@ -25,7 +33,8 @@ def guarantee(terms: Terms, holders: int) -> list[str]:
             f"{format_epsilon(terms.epsilon('stated'))} and delta {terms.delta:g}, over at most "
             f"{counted(terms.rounds, 'round')}, even if everybody else colludes.",
             f"That compares the data with and without all of one {unit}'s readings.",
-            "A site as a whole has no guarantee.",
+            _EXTENT.get(terms.record.unit, _BLOCK_EXTENT),
+            f"A {unit} that several sites hold costs more, and a whole site has no guarantee.",
         ]
     return [
         f"Everything that one client holds is protected at epsilon "

@@ -35,7 +35,7 @@ def _print_summary(summary: dict[str, Any], out: Path) -> None:
     elif summary["unit"] != CLIENT:
         epsilon, unit = format_epsilon(summary["epsilon"]), describe_unit(summary["unit"])
         print(
-            f"\nEpsilon {epsilon} at delta {summary['delta']:g} for each {unit}, whoever colludes."
+            f"\nEpsilon {epsilon} at delta {summary['delta']:g} for each {unit} of one site's data."
         )
     else:
         print(

@@ -22,7 +22,7 @@ def scheduled(manifest: Manifest, work: Work) -> Trainer:
         phase = manifest.schedule.phase(round_number, manifest.terms.rounds)
         result, update = work(phase, round_number, model).astype(np.float64), np.zeros(len(model))
         if phase != "train":
-            result *= clip_norm
+            result *= manifest.terms.statistic_scale(len(model))
         elif manifest.schedule.adaptive_clipping:
             result /= adaptive.clip_factor(model[slots.clip].item())
             length = float(np.linalg.norm(result)) / clip_norm

@@ -57,17 +57,22 @@ class PrivateDescent:
             )
         self._manifest, self._record, self._data = manifest, record, data
         self._grid = manifest.terms.unit_encoding
-        self._moments: tuple[Any, Any] = (0.0, 0.0)
-        self._steps_taken = 0
+        # Adam's moments and its count of steps: as last charged for, and as they stand.
+        self._charged: tuple[tuple[Any, Any], int] = (0.0, 0.0), 0
+        self._latest = self._charged
+
+    def charged(self) -> None:
+        """Only now may the last round's noised gradients bear on a later reply."""
+        self._charged = self._latest
 
     def __call__(self, round_number: int, model: Vector) -> NDArray[np.float64]:
-        manifest = self._manifest
+        manifest, self._latest = self._manifest, self._charged
         phase = manifest.schedule.phase(round_number, manifest.terms.rounds)
         if phase == "train":
             return self._train(model) - model
         update = np.zeros(len(model))
         update[manifest.slots.of(phase)] = self._measure(self._data.statistics(phase, model))
-        return update
+        return update * manifest.terms.statistic_scale(len(model))
 
     def _noisy_mean(self, count: int, total_of: Callable[[Chosen], Total]) -> NDArray[np.float64]:
         """One step of the mechanism, in clip norms. An empty sample gives noise alone."""
@@ -78,13 +83,14 @@ class PrivateDescent:
 
     def _train(self, start: Vector) -> NDArray[np.float64]:
         slots, model = self._manifest.slots, start.astype(np.float64)
-        for _ in range(self._record.steps):
+        moments, taken = self._charged
+        for step in range(taken + 1, taken + self._record.steps + 1):
             mean = self._noisy_mean(self._data.count, lambda chosen: self._gradient(model, chosen))
-            self._steps_taken += 1
-            direction, self._moments = adam(mean[slots.weights], self._moments, self._steps_taken)
+            direction, moments = adam(mean[slots.weights], moments, step)
             model[slots.weights] -= self._record.learning_rate * direction
             for vote in mean[slots.clip] / adaptive.VOTE_SHARE:
-                model[slots.clip] += adaptive.log_step(vote, adaptive.rate_at(self._steps_taken))
+                model[slots.clip] += adaptive.log_step(vote, adaptive.rate_at(step))
+        self._latest = moments, step
         return model
 
     def _gradient(self, model: Vector, chosen: Chosen) -> Total:

@@ -77,6 +77,8 @@ class Site:
             run, mechanism = self._run.hash, self._terms.mechanism
             self._ledger.append(Charged(run, instruction.round, mechanism, request_digest, header))
             self._ledger.remember(run, _LAST_REPLY, reply)
+        if isinstance(self._trainer, PrivateDescent):
+            self._trainer.charged()
         return reply
 
     def _check_holder_keys(self, signed_keys: tuple[Signed[HolderKey], ...]) -> dict[str, bytes]:

@@ -7,11 +7,12 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from secagg.privacy.accounting import Collusion, Mechanism, SampledGaussian, SpreadGaussian
-from secagg.privacy.encoding import Encoding
+from secagg.privacy.encoding import TAIL, Encoding
 from secagg.settings import Settings
 
 MOST_MEMBERS = 100_000
 MOST_STEPS = 10_000_000
+_UNITS_MARGIN = 10
 CUSTOMER, ROW = "customer", "row"
 
 NO_GUARANTEE = "This run adds no noise. It gives no guarantee of differential privacy."
@@ -114,6 +115,14 @@ class Terms(Settings):
             step = self.noise_multiplier * record.reach / (record.sampling_rate * record.units)
             return step / math.sqrt(record.steps * clients * rounds)
         return self.noise_multiplier / math.sqrt(self.honest * clients * rounds)
+
+    def statistic_scale(self, size: int) -> float:
+        """What a statistic is multiplied by, to fill the clip norm without being clipped."""
+        if not self.record:
+            return self.clip_norm
+        noise = self.mean_deviation(1, 1) * (math.sqrt(size) + TAIL)
+        # A site may have several times the units that the manifest says.
+        return self.clip_norm / (_UNITS_MARGIN + noise)
 
     def epsilon(self, collusion: Collusion) -> float:
         """The guarantee. It counts every round allowed, since the server chooses when to stop."""

@@ -13,7 +13,7 @@ def step(model: Vector, mean: NDArray[np.float64], round_number: int, manifest: 
     phase, moved = schedule.phase(round_number, terms.rounds), model.copy()
     if phase != "train":
         rounds = schedule.survey_rounds if phase == "survey" else schedule.evaluation_rounds
-        scale = 1 if terms.record else terms.clip_norm
+        scale = terms.statistic_scale(len(model))
         moved[slots.of(phase)] += mean[slots.of(phase)] / (scale * rounds)
         return moved
 

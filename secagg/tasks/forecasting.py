@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from secagg.client.client_level import scheduled
 from secagg.client.record_level import Chosen, Contributions, Total
 from secagg.client.site import Trainer
+from secagg.errors import Refusal
 from secagg.privacy import adaptive
-from secagg.protocol.arrays import Vector
+from secagg.protocol.arrays import Vector, describe
 from secagg.protocol.manifest import Manifest
 from secagg.protocol.schedule import Phase
+from secagg.protocol.terms import CUSTOMER, ROW
 from secagg.tasks import models, statistics, units
+from secagg.tasks.data.settings import seconds_in
 from secagg.tasks.gradients import MOST_UNITS_AT_ONCE, ClippedSum
 from secagg.tasks.readings import Readings
 from secagg.tasks.settings import TaskSettings
@@ -37,13 +40,37 @@ class Forecasting:
         self.manifest, self.clients = manifest, list(clients.values())
         self.settings = settings = TaskSettings.model_validate(manifest.task)
         self.model = models.forecaster(settings.forecast, len(settings.inputs))
+        self._survey = Survey(settings.inputs, settings.statistics)
+        self._check_manifest()
         self.train, self.test = (
             Windows.cut(self.clients, settings.forecast, test=test) for test in (False, True)
         )
         self.cohort = Cohort(self.model, self.train, settings)
-        self._survey = Survey(settings.inputs, settings.statistics)
         self._lock = threading.Lock()
         self._latest: tuple[tuple[int, bytes], NDArray[Any]] | None = None
+
+    def _check_manifest(self) -> None:
+        """A mismatch that failed only in training could fail for some data and not for other."""
+        manifest, settings, record = self.manifest, self.settings, self.manifest.terms.record
+        evaluation = statistics.EVALUATION_SIZE if settings.statistics.error_bound else 0
+        schedule = manifest.schedule
+        if (
+            manifest.arrays != describe(self.model.get_weights())
+            or (schedule.survey_size, schedule.evaluation_size) != (self._survey.size, evaluation)
+            or (schedule.survey_rounds and not schedule.survey_size)
+            or (schedule.evaluation_rounds and not evaluation)
+        ):
+            raise Refusal("the manifest's sizes are not those of its task")
+        for readings in self.clients:
+            inputs = 0 if readings.inputs is None else readings.inputs.shape[2]
+            if (readings.step, inputs) != (settings.step, len(settings.inputs)):
+                raise Refusal("the data does not have the manifest's step and inputs")
+        if (
+            record
+            and record.unit not in (CUSTOMER, ROW)
+            and seconds_in(record.unit) % settings.step
+        ):
+            raise Refusal("the manifest's unit is not a whole number of steps")
 
     def trainers(self) -> list[Trainer | Contributions]:
         if not (record := self.manifest.terms.record):
@@ -66,17 +93,20 @@ class Forecasting:
             first = (manifest.terms.record or manifest.terms).clip_norm
             found["clip_norm"] = first * adaptive.clip_factor(float(log_factor))
         if self._survey.inputs:
-            survey, rounds = model[manifest.slots.survey], manifest.schedule.survey_rounds
-            found |= {
-                "bounds": self._survey.bounds(survey, self._deviation(rounds)),
-                "feature_scores": self._survey.scores(survey),
-                "selected": self._survey.selected(survey),
-            }
+            found |= self._surveyed(model)
         if settings.error_bound:
             deviation = self._deviation(manifest.schedule.evaluation_rounds)
             mean = model[manifest.slots.evaluation]
             found["metrics"] = statistics.evaluation_metrics(mean, settings.error_bound, deviation)
         return found
+
+    def _surveyed(self, model: Vector) -> dict[str, Any]:
+        survey, rounds = model[self.manifest.slots.survey], self.manifest.schedule.survey_rounds
+        return {
+            "bounds": self._survey.bounds(survey, self._deviation(rounds)),
+            "feature_scores": self._survey.scores(survey),
+            "selected": self._survey.selected(survey),
+        }
 
     def _deviation(self, rounds: int) -> float:
         return self.manifest.terms.mean_deviation(len(self.manifest.members), max(rounds, 1))
@@ -85,7 +115,7 @@ class Forecasting:
         """Inputs go from their bounds to -1 and 1. One that was not selected becomes 0."""
         if not (names := self.settings.inputs):
             return features
-        released, scaled = self.released(model), features.copy()
+        released, scaled = self._surveyed(model), features.copy()
         low, high = np.array([released["bounds"][name] for name in names]).T
         inputs = (features[..., -len(names) :] - low) / (high - low) * 2 - 1
         inputs = inputs.clip(-_FURTHEST_INPUT, _FURTHEST_INPUT)
@@ -140,7 +170,8 @@ class _Site(Contributions):
         settings = task.settings
         self._task, self._client, self._clipped_sum = task, client, clipped_sum
         self.unit, self.reach = unit, units.reach(unit, settings.forecast, settings.step)
-        self._width = units.windows_in_a_step(unit, settings.step, settings.training.batch_size)
+        # Public, so that one unit's size cannot change how the others' gradients are computed.
+        self._width = 1 if unit == ROW else settings.training.batch_size
         rows, owners = self._owned(task.train)
         order = np.argsort(owners, kind="stable")
         self._rows, self._sizes = rows[order], np.bincount(owners)
@@ -168,7 +199,8 @@ class _Site(Contributions):
         total, votes = np.zeros(len(weights), np.int64), 0
         # Every call has one shape, so XLA compiles once, and computes each unit the same way.
         at_once = min(max(_ROWS_IN_A_CALL // self._width, 1), MOST_UNITS_AT_ONCE)
-        for first in range(0, len(chosen), at_once):
+        # An empty sample makes a call too, so that an error would not tell it from another.
+        for first in range(0, max(len(chosen), 1), at_once):
             columns = self._batch(model, chosen[first : first + at_once], at_once)
             part, part_votes = self._clipped_sum(weights, columns, clip_norm, clip_steps)
             total, votes = total + part, votes + part_votes
@@ -176,6 +208,10 @@ class _Site(Contributions):
 
     def _batch(self, model: Vector, chosen: Chosen, padded_to: int) -> list[NDArray[np.float32]]:
         """All of a contribution's windows if they fit, and else a random draw from them."""
+        if not len(chosen):
+            shape = (padded_to, self._width)
+            blank = np.zeros((*shape, *self._task.train.features.shape[1:]), np.float32)
+            return [self._task.scaled(blank, model), *[np.zeros(shape, np.float32)] * 3]
         is_real = np.arange(padded_to)[:, None] < len(chosen)
         chosen = np.resize(chosen, padded_to)
         sizes, slots = self._sizes[chosen, None], np.arange(self._width)

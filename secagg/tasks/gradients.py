@@ -86,7 +86,7 @@ class ClippedSum:
 
         # In float64 the squares are exact, and cannot overflow or underflow.
         norms = tf.sqrt(
-            tf.add_n([tf.reduce_sum(tf.cast(p, tf.float64) ** 2, axis=1) for p in parts])
+            tf.add_n([tf.reduce_sum(tf.square(tf.cast(p, tf.float64)), axis=1) for p in parts])
         )
         factors = tf.cast(bounds[1] * _SHRINK / tf.maximum(norms, bounds[0]), tf.float32)
         usable = tf.math.is_finite(norms) & tf.math.is_finite(factors)

@@ -24,6 +24,8 @@ class Readings:
     start: int = 0
     # Weather and the like, by meter, step and column.
     inputs: NDArray[np.float32] | None = None
+    # Where blocks of time are counted from: a Monday, or step 0.
+    origin: int = 0
 
     def of_meters(self, rows: list[int]) -> Self:
         inputs = None if self.inputs is None else self.inputs[rows]

@@ -77,7 +77,7 @@ class StatisticsSettings(Settings):
     # Keep only so many input columns, by a charged score.
     select: int | None = Field(None, ge=1)
     # Turns on charged test metrics. A unit's mean error counts up to this public size.
-    error_bound: float | None = Field(None, gt=0)
+    error_bound: float | None = Field(None, ge=1e-12, le=1e12)
     # The rounds spent on each of those two jobs, as a share of the training rounds.
     share: float = Field(0.1, gt=0, le=10)
 

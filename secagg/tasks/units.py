@@ -29,13 +29,6 @@ def reach(unit: str, task: ForecastSettings, step: int) -> int:
     return 1 + -(-task.lookback(step) * step // block)
 
 
-def windows_in_a_step(unit: str, step: int, batch_size: int) -> int:
-    """Public, so that one unit's size cannot change how the others' gradients are computed."""
-    if unit == CUSTOMER:
-        return batch_size
-    return 1 if unit == ROW else min(seconds_in(unit) // step, batch_size)
-
-
 def contribution_of(
     windows: Windows, readings: Readings, unit: str, task: ForecastSettings
 ) -> NDArray[np.int64]:
@@ -46,8 +39,8 @@ def contribution_of(
     if unit != CUSTOMER:
         block = seconds_in(unit)
         columns = np.flatnonzero(~np.isnan(readings.values).all(axis=0))
-        present = np.unique((readings.start + columns * readings.step) // block)
-        keys = windows.time // block
+        present = np.unique((readings.start - readings.origin + columns * readings.step) // block)
+        keys = (windows.time - readings.origin) // block
         for earlier in range(1, reach(unit, task, readings.step)):
             counted &= np.isin(keys - earlier, present)
     owners = np.full(len(keys), NOBODY)

@@ -2,7 +2,7 @@
 
 Inputs and target are measured from a usual value, and divided by the window's own mean. Nothing is
 fitted to the training data, so a meter whose level rises tenfold looks the same to the model, and
-one window tells nothing about another.
+a window depends on no reading outside it.
 """
 
 from collections.abc import Sequence

@@ -14,22 +14,34 @@ from secagg.tasks.data.table import Table
 _RULES_OF = 2025
 
 
-def standard_time(table: Table, stamps: Stamps, meters: NDArray[np.uint32]) -> Seconds:
+def standard_time(
+    table: Table, stamps: Stamps, meters: NDArray[np.uint32]
+) -> tuple[Seconds, NDArray[np.bool_]]:
+    """The times, and which rows are to be left out because only other rows could date them."""
     zone, seconds, offsets = table.settings.timezone, stamps.seconds, stamps.offsets
+    undated = np.zeros(len(seconds), bool)
     if stamps.axis.count or (offsets is None and zone is None):
-        return seconds
-    if offsets is not None and not (zone and stamps.exact):
-        if table.settings.step:
-            return seconds - offsets
-        return seconds - offsets + offsets.min()  # type: ignore[no-any-return]
-    assert zone
-    utc = _to_utc(table, seconds, meters, zone) if offsets is None else seconds - offsets
+        return seconds, undated
+    if offsets is not None and not (zone and stamps.exact) and not table.settings.step:
+        return seconds - offsets + offsets.min(), undated
+    if not zone:
+        raise table.error(0, "the stamps have offsets; with data.step, set data.timezone too")
+    if offsets is not None and stamps.exact:
+        utc = seconds - offsets
+    else:
+        utc, twice = _to_utc(table, seconds, meters, zone)
+        undated[twice] = bool(table.settings.step)
     year = _RULES_OF if table.settings.step else datetime.fromtimestamp(int(utc.min()), UTC).year
     seasons = (ZoneInfo(zone).utcoffset(datetime(year, month, 15)) for month in (1, 7))
-    return utc + min(round(offset.total_seconds()) for offset in seasons if offset is not None)
+    return utc + min(
+        round(offset.total_seconds()) for offset in seasons if offset is not None
+    ), undated
 
 
-def _to_utc(table: Table, seconds: Seconds, meters: NDArray[np.uint32], zone: str) -> Seconds:
+def _to_utc(
+    table: Table, seconds: Seconds, meters: NDArray[np.uint32], zone: str
+) -> tuple[Seconds, NDArray[np.uint32]]:
+    """Also gives the rows in a repeated hour."""
     wall = pl.Series(seconds * 1000).cast(pl.Datetime("ms"))
     early, late = (
         wall.dt.replace_time_zone(zone, ambiguous=which, non_existent="null").dt.epoch("s")
@@ -54,4 +66,4 @@ def _to_utc(table: Table, seconds: Seconds, meters: NDArray[np.uint32], zone: st
     second_pass = twice[~passes.to_series().to_numpy()]
     utc = early.to_numpy().copy()
     utc[second_pass] = late.to_numpy()[second_pass]
-    return utc
+    return utc, twice

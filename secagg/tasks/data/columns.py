@@ -116,6 +116,10 @@ class Columns:
         table, cells = self.table, self.table.cells[name]
         if table.settings.decimal:
             return table.settings.decimal
+        if table.settings.step:
+            if table.format.get("separator", ",") != "," or cells.str.contains(",").any():
+                raise table.error(0, "with data.step, this file needs data.decimal too")
+            return "."
         if name in self._plain and not self._points_are_doubtful:
             return "."
         style = self._style(name)

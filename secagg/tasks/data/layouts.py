@@ -35,6 +35,8 @@ class Observations:
     value_columns: list[str]
     # A row whose stamp suggests that stamps end their intervals, if the settings do not say.
     hour_24: int | None
+    # Entries in a repeated hour that count as gaps.
+    undated: NDArray[np.bool_]
 
 
 def select_rows(table: Table) -> None:
@@ -67,17 +69,20 @@ def observe(columns: Columns, stamps: Stamps | None = None) -> Observations:
 
     if settings.layout == "meter-columns":
         names, meters = value, np.repeat(np.arange(len(value), dtype=np.uint32), rows)
-        times = np.tile(standard_time(table, stamps, table.origins["file"].to_numpy()), len(value))
+        times, undated = standard_time(table, stamps, table.origins["file"].to_numpy())
+        times = np.tile(times, len(value))
     else:
         names, meters = _meters(columns, meter)
         if settings.layout == "long":
-            times = standard_time(table, stamps, meters)
+            times, undated = standard_time(table, stamps, meters)
         else:
             times = _interval_starts(table, stamps.seconds, axis, len(value))
-            meters, hour_24 = np.tile(meters, len(value)), None
+            meters, hour_24, undated = np.tile(meters, len(value)), None, np.zeros(rows, bool)
             # Its readings are counted, since its days or weeks have no dates.
             axis = Axis(int(times[rows] - times[0])) if axis.count else axis
-    return Observations(names, meters, times, values, axis, rows, value, hour_24)
+    return Observations(
+        names, meters, times, values, axis, rows, value, hour_24, np.tile(undated, len(value))
+    )
 
 
 def _value_columns(columns: Columns, taken: set[str | None]) -> list[str]:
@@ -144,6 +149,9 @@ def _one_spelling_each(table: Table, texts: list[str], index: NDArray[np.uint32]
                 f"the meter {texts[at]!r} could be {usual[keys[at]]!r}. Set data.similar_names to "
                 '"same" or "different"',
             )
+    if table.settings.step and table.settings.similar_names:
+        # The commonest spelling would let one row rename a meter, and so move it to another site.
+        return keys
     return [usual[key] for key in keys]
 
 

@@ -19,6 +19,7 @@ from secagg.tasks.readings import Readings
 
 _log = logging.getLogger(__name__)
 _MOST_WARNINGS = 10
+_FIRST_MONDAY = 4 * DAY
 
 
 def read_grid(path: Path, settings: DataSettings) -> Grid:
@@ -72,5 +73,13 @@ def read_meters(path: Path, settings: DataSettings) -> Readings:
         test_from = max((boundary - grid.start) // grid.step, 0)
     unit = grid.unit or "data units"
     return Readings(
-        grid.meters, grid.values, grid.step, test_from, unit, path.name, grid.start, grid.inputs
+        grid.meters,
+        grid.values,
+        grid.step,
+        test_from,
+        unit,
+        path.name,
+        grid.start,
+        grid.inputs,
+        0 if grid.axis.count else _FIRST_MONDAY,
     )

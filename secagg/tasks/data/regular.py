@@ -42,7 +42,7 @@ def regularise(table: Table, seen: Observations) -> Grid:
     settings = table.settings
     order = _sorted(seen.meters, seen.times)
     steps = _steps(table, seen, order)
-    entries = order[~np.isnan(seen.values[order])]
+    entries = order[~(np.isnan(seen.values) | seen.undated)[order]]
     if not len(entries):
         raise InputError(f"{table.path.name}: {seen.value_columns[0]!r} holds no reading")
     step = int(steps.min())

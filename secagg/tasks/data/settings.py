@@ -99,9 +99,11 @@ class DataSettings(Settings):
     year: int | None = Field(None, ge=1900, le=2200)
     timezone: Annotated[str, AfterValidator(_zone)] | None = None
     time_step: Duration | None = None
-    # The time between readings. Giving it also stops one unit's rows from deciding anything about
-    # how the others are read, which record-level privacy needs.
+    # The time between readings. With it, whatever would be inferred from many rows is asked for
+    # instead, which record-level privacy needs.
     step: Duration | None = None
+    # The number of a day's first period, where a column counts them.
+    first_period: Literal[0, 1] | None = None
     stamps: Literal["start", "end"] | None = None
     repeated: Literal["refuse", "first", "last", "mean", "sum"] = "refuse"
     resample: Duration | None = None

@@ -122,6 +122,8 @@ def _dates(table: Table, name: str, cells: pl.Series) -> Seconds:
 
 def _date_order(table: Table, name: str, texts: list[str], index: NDArray[np.uint32]) -> str:
     readings = {o: [calendars.read_date(t, o) for t in texts] for o in calendars.ORDERS}
+    if table.settings.step and len(set(map(tuple, readings.values()))) > 1:
+        raise table.error(0, "with data.step, these dates need data.date_order too")
     fewest = min(dates.count(None) for dates in readings.values())
     fitting = {o: dates for o, dates in readings.items() if dates.count(None) == fewest}
     if fewest:
@@ -208,7 +210,8 @@ def _from_numbers(columns: Columns, name: str) -> Stamps:
     low, high, cells = values.min(), values.max(), table.cells[name]
     whole = bool((values == np.floor(values)).all())
     is_date = names.says(name, {"date", "datum"}) or table.settings.layout == "interval-columns"
-    if not table.settings.time_step:
+    is_count = table.settings.step and names.says(name, set(names.STEP_OF_WORD))
+    if not (table.settings.time_step or is_count):
         compact = r"^((?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d)(?:([012]\d)([0-5]\d)?([0-5]\d)?)?$"
         if cells.str.contains(compact).all():
             clocks = cells.str.slice(8).str.pad_end(6, "0").str.replace(r"(..)(..)", "$1:$2:")
@@ -274,11 +277,16 @@ def _add_time_of_day(columns: Columns, stamps: Stamps, name: str) -> Stamps:
         return replace(_with_clocks(table, name, stamps.seconds, cells), axis=axis)
     # The day's periods, numbered from 0 or from 1. A day on which clocks go back has an hour more.
     periods = _whole(columns, name, 0, 1500)
-    first = int(periods.min() > 0)
+    given, step = table.settings.first_period, table.settings.step
+    if step:
+        if given is None:
+            raise table.error(0, f"with data.step, {name!r} needs data.first_period: 0 or 1")
+        return Stamps(stamps.seconds + (periods - given) * seconds_in(step), axis)
+    first = int(periods.min() > 0) if given is None else given
     count = int(periods.max()) + 1 - first
     fitting = [DAY // n for n in (24, 48, 96, 144, 288, 1440) if n <= count <= n + n // 24]
     if names.says(name, {"hour"}) and count < 24:
-        fitting, first = [HOUR], int(periods.max() == 24)
+        fitting, first = [HOUR], given or 0
     if not fitting:
         raise table.error(0, f"{name!r} runs to {periods.max()}, which is not a day's periods")
     return Stamps(stamps.seconds + (periods - first) * fitting[0], axis)
