@@ -7,6 +7,7 @@ Gives examples a CPU second at batch 256, with clipping, noise and the optimiser
 of three stretches after a warm-up. Exits with 1 if a target is missed.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,10 @@ import numpy as np
 BATCH, WINDOW, CHANNELS, UNITS = 256, 24, 8, 64
 FEATURES = np.random.default_rng().standard_normal((BATCH, WINDOW, CHANNELS), np.float32)
 TARGETS = FEATURES[:, -1, 0].copy()
+# More threads would only add to each method's CPU time.
+ONE_THREAD = os.environ | dict.fromkeys(
+    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1"
+)
 
 
 def secagg_step(batched=True):
@@ -39,7 +44,9 @@ def secagg_step(batched=True):
         unit, reach, count, statistics = "row", 1, BATCH, None
 
         def clipped_sum(self, model, chosen, clip_norm, clip_steps):
-            return summed(model, [column[chosen] for column in columns], clip_norm, clip_steps)
+            calls = chosen.reshape(-1, summed.units_at_once(1) if batched else BATCH)
+            batches = ([column[rows] for column in columns] for rows in calls)
+            return sum(summed(model, batch, clip_norm, clip_steps)[0] for batch in batches), 0
 
     record = {
         "unit": "row", "reach": 1, "sampling_rate": 1, "steps": 1, "units": BATCH, "clip_norm": 1,
@@ -70,8 +77,6 @@ def opacus_step():
         def forward(self, windows):
             return self.head(self.gru(windows)[0][:, -1])[:, 0]
 
-    # More threads would only add to its CPU time.
-    torch.set_num_threads(1)
     model, features, targets = (
         GradSampleModule(Model()),
         torch.tensor(FEATURES),
@@ -131,7 +136,7 @@ def main(tfp_python, opacus_python):
     print("| Method | Examples a CPU second | Times slower |\n| --- | --- | --- |")
     for name in STEPS:
         command = [pythons.get(name, sys.executable), __file__, name]
-        child = subprocess.run(command, capture_output=True, text=True, check=False)
+        child = subprocess.run(command, capture_output=True, text=True, check=False, env=ONE_THREAD)
         if child.returncode:
             return child.stderr
         rates[name] = float(child.stdout.splitlines()[-1])

@@ -16,16 +16,19 @@ from measuring import run_measured
 CONFIG = Path(__file__).parents[1] / "examples" / "households.toml"
 
 
-def simulate(data, epsilon, folder):
+def simulate(data, epsilon, clip_norm, folder):
     out = Path(tempfile.mkdtemp(dir=folder))
-    setting = f"--set=privacy.epsilon={epsilon}"
+    settings = [f"--set=privacy.epsilon={epsilon}"]
+    if clip_norm != "adaptive":
+        settings.append(f"--set=privacy.clip_norm={clip_norm}")
     seconds, peak = run_measured(
-        "-m", "secagg", "simulate", CONFIG, setting, "--data", data, "--out", out
+        "-m", "secagg", "simulate", CONFIG, *settings, "--data", data, "--out", out
     )
     summary = json.loads((out / "summary.json").read_text())
     return {
         "clients": summary["clients"],
         "epsilon": epsilon,
+        "clip_norm": clip_norm,
         "groups": summary["groups"],
         "shared": summary["metrics"]["mae"],
         "fine_tuned": summary["fine_tuned"]["mae"],
@@ -40,8 +43,10 @@ def main(data, repeats="3"):
         table, quarter = pd.read_csv(data), Path(folder) / "quarter.csv"
         table[table.meter.isin(table.meter.unique()[3::4])].to_csv(quarter, index=False)
         cases = [(data, "inf"), (data, "1"), *((quarter, e) for e in ("inf", "3", "1", "0.25"))]
+        cases = [(*case, "adaptive") for case in cases]
+        cases += [(quarter, "3", norm) for norm in ("0.01", "0.1", "1")]
         runs = pd.DataFrame(simulate(*case, folder) for case in cases * int(repeats))
-    grouped = runs.groupby(["clients", "epsilon"], sort=False)
+    grouped = runs.groupby(["clients", "epsilon", "clip_norm"], sort=False)
     print(grouped.mean().assign(worst_shared=grouped.shared.max()).round(3).to_string())
 
     full = runs[runs.clients == runs.clients.max()]

@@ -21,14 +21,13 @@ from secagg.protocol.schedule import Phase
 from secagg.protocol.terms import CUSTOMER, ROW
 from secagg.tasks import models, statistics, units
 from secagg.tasks.data.settings import seconds_in
-from secagg.tasks.gradients import MOST_UNITS_AT_ONCE, ClippedSum
+from secagg.tasks.gradients import ClippedSum
 from secagg.tasks.readings import Readings
 from secagg.tasks.settings import TaskSettings
 from secagg.tasks.statistics import Floats, Owners, Survey
 from secagg.tasks.training import Cohort
 from secagg.tasks.windows import Windows
 
-_ROWS_IN_A_CALL = 4096
 # Bounds are rough, so a scaled input may pass 1, but not by much.
 _FURTHEST_INPUT = 3
 
@@ -197,8 +196,8 @@ class _Site(Contributions):
     ) -> tuple[Total, int]:
         weights = model[self._task.manifest.slots.weights]
         total, votes = np.zeros(len(weights), np.int64), 0
-        # Every call has one shape, so XLA compiles once, and computes each unit the same way.
-        at_once = min(max(_ROWS_IN_A_CALL // self._width, 1), MOST_UNITS_AT_ONCE)
+        # Every call has one shape, so each unit is computed the same way.
+        at_once = self._clipped_sum.units_at_once(self._width)
         # An empty sample makes a call too, so that an error would not tell it from another.
         for first in range(0, max(len(chosen), 1), at_once):
             columns = self._batch(model, chosen[first : first + at_once], at_once)

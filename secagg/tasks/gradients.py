@@ -16,7 +16,9 @@ Loss = Callable[..., tf.Tensor]
 # Covers float32's rounding of the factor and of each product, so no unit passes its bound.
 _SHRINK = 1 - 1e-6
 # Times the finest grid, this stays within 32 bits.
-MOST_UNITS_AT_ONCE = 1024
+_MOST_UNITS_AT_ONCE = 1024
+# A call whose gradients stay in the processor's cache is much the quickest.
+_VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**20, 4096
 
 
 def refuse_mixing(model: keras.Model) -> None:
@@ -39,6 +41,11 @@ class ClippedSum:
         self._taps = Taps(model) if batched and can_tap(model) else None
         self._compiled = tf.function(self._sum, jit_compile=bool(self._taps), autograph=False)
 
+    def units_at_once(self, rows_each: int) -> int:
+        """The best number for a call. Keep to it, so that XLA compiles once."""
+        fitting = min(_VALUES_AT_ONCE // self._model.count_params(), _ROWS_AT_ONCE // rows_each)
+        return min(1 << max(int(fitting).bit_length() - 1, 0), _MOST_UNITS_AT_ONCE)
+
     def __call__(
         self,
         weights: NDArray[Any],
@@ -51,7 +58,7 @@ class ClippedSum:
         A unit whose shares are all zero is padding. Also gives the units within the clip norm,
         less those past it.
         """
-        assert len(columns[0]) <= MOST_UNITS_AT_ONCE
+        assert len(columns[0]) <= _MOST_UNITS_AT_ONCE
         bounds = np.array([clip_norm, clip_steps], np.float64)
         with np.errstate(over="ignore"):
             total, votes = self._compiled(weights.astype(np.float32), bounds, *columns)
