@@ -4,7 +4,8 @@
     .venv/bin/python benchmarks/dpsgd.py .venv-tfp/bin/python .venv-opacus/bin/python
 
 Gives examples a CPU second at batch 256, with clipping, noise and the optimiser's step: the median
-of three stretches after a warm-up. Exits with 1 if a target is missed.
+of three stretches after a warm-up. Each method runs with one thread and with its default number, and
+the better counts. Exits with 1 if a target is missed.
 """
 
 import os
@@ -18,7 +19,6 @@ import numpy as np
 BATCH, WINDOW, CHANNELS, UNITS = 256, 24, 8, 64
 FEATURES = np.random.default_rng().standard_normal((BATCH, WINDOW, CHANNELS), np.float32)
 TARGETS = FEATURES[:, -1, 0].copy()
-# More threads would only add to each method's CPU time.
 ONE_THREAD = os.environ | dict.fromkeys(
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"], "1"
 )
@@ -136,10 +136,11 @@ def main(tfp_python, opacus_python):
     print("| Method | Examples a CPU second | Times slower |\n| --- | --- | --- |")
     for name in STEPS:
         command = [pythons.get(name, sys.executable), __file__, name]
-        child = subprocess.run(command, capture_output=True, text=True, check=False, env=ONE_THREAD)
-        if child.returncode:
-            return child.stderr
-        rates[name] = float(child.stdout.splitlines()[-1])
+        for env in (os.environ, ONE_THREAD):
+            child = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
+            if child.returncode:
+                return child.stderr
+            rates[name] = max(rates.get(name, 0), float(child.stdout.splitlines()[-1]))
         print(f"| {name} | {rates[name]:,.0f} | {rates['secagg'] / rates[name]:.1f} |", flush=True)
     met = rates["secagg"] >= max(5 * rates["Opacus"], 50 * rates["TensorFlow Privacy"])
     return 0 if met else "Missed: 5 times Opacus and 50 times TensorFlow Privacy"

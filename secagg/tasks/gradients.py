@@ -18,7 +18,7 @@ _SHRINK = 1 - 1e-6
 # Times the finest grid, this stays within 32 bits.
 _MOST_UNITS_AT_ONCE = 1024
 # A call whose gradients stay in the processor's cache is much the quickest.
-_VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**20, 4096
+_VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**21, 4096
 
 
 def refuse_mixing(model: keras.Model) -> None:

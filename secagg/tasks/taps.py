@@ -67,7 +67,7 @@ class Taps:
         errors = self._tape.gradient(loss, sources, unconnected_gradients="zero")
 
         def by_unit(steps: list[tf.Tensor]) -> tf.Tensor:
-            return tf.reshape(tf.stack(steps, axis=1), (units, -1, steps[0].shape[-1]))
+            return tf.concat([tf.reshape(s, (units, -1, s.shape[-1])) for s in steps], axis=1)
 
         parts = defaultdict(list)
         for (kernel, bias, inputs, _), back in zip(self._products, errors, strict=True):
@@ -77,7 +77,7 @@ class Taps:
         def whole(weight: Any) -> tf.Tensor:
             # A GRU's bias has a row for each of its two products. Otherwise a weight's uses add up.
             flat = tf.concat([tf.reshape(part, (units, -1)) for part in parts[id(weight)]], axis=1)
-            return tf.reduce_sum(tf.reshape(flat, (units, -1, math.prod(weight.shape))), axis=1)
+            return tf.add_n(tf.split(flat, flat.shape[1] // math.prod(weight.shape), axis=1))
 
         return list(map(whole, self._model.weights))
 
@@ -121,7 +121,7 @@ def _gru_step(cell: Any, new: tf.Tensor, old: tf.Tensor, state: tf.Tensor) -> tf
     (new_z, new_r, new_h), (old_z, old_r, old_h) = tf.split(new, 3, 1), tf.split(old, 3, 1)
     keep = cell.recurrent_activation(new_z + old_z)
     candidate = cell.activation(new_h + cell.recurrent_activation(new_r + old_r) * old_h)
-    return keep * state + (1 - keep) * candidate
+    return candidate + keep * (state - candidate)
 
 
 def _lstm_step(cell: Any, gates: tf.Tensor, memory: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
