@@ -4,8 +4,8 @@
     .venv/bin/python benchmarks/dpsgd.py .venv-tfp/bin/python .venv-opacus/bin/python
 
 Gives examples a CPU second at batch 256, with clipping, noise and the optimiser's step: the median
-of three stretches after a warm-up. Each method runs with one thread and with its default number, and
-the better counts. Exits with 1 if a target is missed.
+of three stretches after a warm-up. Each method runs with one thread and with its default number,
+and the better counts. Exits with 1 if a target is missed.
 """
 
 import os

@@ -19,7 +19,7 @@ CONFIG = Path(__file__).parents[1] / "examples" / "households.toml"
 def simulate(data, epsilon, clip_norm, folder):
     out = Path(tempfile.mkdtemp(dir=folder))
     settings = [f"--set=privacy.epsilon={epsilon}"]
-    if clip_norm != "adaptive":
+    if clip_norm != "default":
         settings.append(f"--set=privacy.clip_norm={clip_norm}")
     seconds, peak = run_measured(
         "-m", "secagg", "simulate", CONFIG, *settings, "--data", data, "--out", out
@@ -43,7 +43,7 @@ def main(data, repeats="3"):
         table, quarter = pd.read_csv(data), Path(folder) / "quarter.csv"
         table[table.meter.isin(table.meter.unique()[3::4])].to_csv(quarter, index=False)
         cases = [(data, "inf"), (data, "1"), *((quarter, e) for e in ("inf", "3", "1", "0.25"))]
-        cases = [(*case, "adaptive") for case in cases]
+        cases = [(*case, "default") for case in cases]
         cases += [(quarter, "3", norm) for norm in ("0.01", "0.1", "1")]
         runs = pd.DataFrame(simulate(*case, folder) for case in cases * int(repeats))
     grouped = runs.groupby(["clients", "epsilon", "clip_norm"], sort=False)

@@ -27,7 +27,7 @@ class Privacy(Settings):
     # At record level: about how many units a site has. It is public, so never taken from the data.
     units: int | None = Field(None, ge=1)
     sampling_rate: float = Field(1.0, ge=1e-6, le=1)
-    # Without one, the norm adapts.
+    # Without one, the norm adapts wherever the noise lets it.
     clip_norm: ClipNorm | None = None
     # By default, fewer than half of the smallest group.
     colluders: int | None = Field(None, ge=0)

@@ -24,6 +24,9 @@ _LEAST_DEFAULT_SIZE = 5
 _AFFORDABLE, _SWAMPED = 0.8, 1.5
 # Where an adaptive norm starts: that of a client's update, and that of a unit's gradient.
 _FIRST_UPDATE_NORM, _FIRST_GRADIENT_NORM = 0.1, 1.0
+# With more noise than this in a round's mean, in clip norms, an adaptive norm runs away: noise
+# pushes the model off, updates grow to bring it back, and the norm and the noise grow with them.
+_NOISIEST_ADAPTIVE = 0.25
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Plan:
             terms = Terms.model_validate(fields | {"noise_multiplier": noise})
         except ValidationError as error:
             raise InputError(list_problems("the privacy settings", problems_in(error))) from None
+        if not terms.record and terms.mean_deviation(clients, 1) > _NOISIEST_ADAPTIVE:
+            schedule = schedule.model_copy(update={"adaptive_clipping": False})
         return cls(config, clients, terms, schedule)
 
     @property

@@ -41,6 +41,11 @@ def test_default_groups_follow_what_the_noise_allows():
     assert plan(3, "federation.holders=3").terms.threshold == 3
 
 
+def test_the_clip_norm_adapts_unless_it_is_given_or_noise_would_drive_it():
+    plans = [plan(430), plan(430, "privacy.clip_norm=0.1"), plan(100)]
+    assert [each.schedule.adaptive_clipping for each in plans] == [True, False, False]
+
+
 def test_groups_of_one_add_full_noise_and_say_so():
     figures = plan(3, "aggregation.group_size=1").figures()
     assert figures["epsilon"] == figures["epsilon_if_all_collude"]

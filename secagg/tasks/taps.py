@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras import layers
+from tensorflow.compiler.tf2xla.python import xla
 
 # Layers without weights that never let one row of a batch touch another.
 _ROW_BY_ROW = (
@@ -113,8 +114,19 @@ class Taps:
                 state = _gru_step(cell, from_input(step), from_state(state), state)
             else:
                 state, memory = _lstm_step(cell, from_input(step) + from_state(state), memory)
+                memory = _kept(memory)
             states.append(state)
         return tf.stack(states, axis=1) if layer.return_sequences else state
+
+
+@tf.custom_gradient  # type: ignore[untyped-decorator]
+def _kept(value: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    """The identity. Without it, XLA fuses a chain of steps and computes it again for each one."""
+
+    def barrier(x: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(xla.optimization_barrier(x)[0], x.shape)
+
+    return barrier(value), barrier
 
 
 def _gru_step(cell: Any, new: tf.Tensor, old: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
