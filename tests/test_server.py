@@ -1,5 +1,7 @@
 import gc
+import sqlite3
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -215,7 +217,10 @@ def test_memory_stays_flat_over_100_rounds_of_50_clients():
         for _ in range(20):
             server.run_round()
         gc.collect()
-        objects.append(sys.getallocatedblocks())
+        # sqlite3 keeps a dead weak reference for each cursor, and sweeps them after every 200.
+        unswept = sum(type(each) is weakref.ref and each() is None for each in gc.get_objects())
+        assert unswept <= 200 * sum(type(each) is sqlite3.Connection for each in gc.get_objects())
+        objects.append(sys.getallocatedblocks() - unswept)
     # Keeping one object for each reply would add 4,000.
     assert objects[-1] - objects[0] < 1000
     assert [name for _, name in server.ledger._state] == ["model"]
